@@ -84,10 +84,6 @@ test-install: $(VENV)-peers/ready ## install from a wheel, a git URL and with no
 clean: ## remove the virtual environments and what was built
 	rm -rf $(VENV)-* build dist src/*.egg-info src/nuvec/*.so
 
-# That release takes 0.8 s to import, and many of the tests' processes need it. CI's run on the
-# newest Python does use it.
-$(VENV)-test/ready $(VENV)-peers/ready: PIP_ARGS ?= 'ml_dtypes!=0.7.0'
-
 # All environments share the C parts in src/nuvec. Old ones would hide a build that fails.
 .PRECIOUS: $(VENV)-%/ready
 $(VENV)-%/ready: pyproject.toml setup.py $(wildcard src/native/*/* src/emulator/*)
