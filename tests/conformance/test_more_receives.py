@@ -77,10 +77,32 @@ async def test_a_recv_any_that_ends_without_a_message_leaves_it_to_the_next(tcp)
         await eventually(lambda: not any(map(busy_tags, parts)))
 
 
+@pytest.mark.parametrize("error", [KeyError(), SystemExit(1), asyncio.CancelledError()], ids=repr)
+async def test_recv_any_does_not_wait_once_a_rank_has_left_by_an_exception(tcp, error):
+    async with running(tcp, 4) as ranks:
+        parts = await ranks.each(lambda group: group.split(0))
+        waiting = [ranks[0].recv_any(), parts[0].recv_any(tag="t")]
+        with contextlib.suppress(type(error)):
+            async with ranks[2]:
+                raise error
+        for call in (*waiting, ranks[0].recv_any()):
+            with pytest.raises(PeerLostError, match="has left") as caught:
+                await call
+            assert caught.value.rank == 2
+        for word in ("first", "last"):
+            await ranks[1].send_object(word, 0)
+        assert await ranks[0].recv_object(1) == "first"
+        await ranks[1].send_object(None, 0, tag="behind them")
+        await ranks[0].recv_object(1, tag="behind them")
+        assert await ranks[0].recv_any() == (1, "last")
+
+
 async def test_recv_any_goes_on_while_any_sender_is_left(tcp):
     async with running(tcp, 4) as ranks:
         waiting = asyncio.ensure_future(ranks[0].recv_any())
-        await ranks[2].aclose()
+        with contextlib.suppress(SystemExit):
+            async with ranks[2]:
+                raise SystemExit(0)
         await ranks[1].aclose()
         for word in ("first", "last"):
             await ranks[3].send_object(word, 0)

@@ -47,6 +47,15 @@ async def pass_along():
     await nuvec.recv_object(nuvec.default_group().rank - 1)
 
 
+async def report_and_crash():
+    await nuvec.send_object("first", 0)
+    await crash()
+
+
+async def receive_from_any():
+    return await nuvec.recv_any()
+
+
 async def form_aloud():
     forming = asyncio.create_task(form())
     await asyncio.sleep(0)
@@ -76,6 +85,17 @@ async def test_those_who_wait_are_told_at_once_which_rank_left(start, engine, si
     assert_lost(errors, (1,), by)
     assert all("has left the group" in str(error) for error in errors)
     assert await job[1].exit_code() == code
+
+
+@pytest.mark.parametrize("sender", [1, 2], ids=["neighbour", "far"])
+async def test_recv_any_gives_the_messages_of_a_rank_that_raised_and_then_fails(
+    start, engine, sender
+):
+    job = await start([engine] * 4)
+    job[sender].finish(report_and_crash)
+    assert await job[0].run(receive_from_any) == (sender, "first")
+    job[0].start(receive_from_any)
+    assert (await job[0].failure()).ranks == (sender,)
 
 
 async def test_a_rank_that_leaves_because_another_has_is_not_blamed(start, engine):

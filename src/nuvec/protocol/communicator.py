@@ -387,10 +387,12 @@ class Communicator:
         for child in self.children.values():
             child.fail(cause if self.context else causes.inherited(cause), now, announce=False)
 
-    def close(self, now: float) -> None:
+    def close(self, now: float, crashed: bool = False) -> None:
         for child in self.children.values():
-            child.close(now)
+            child.close(now, crashed)
         if self.life.phase is Phase.OPEN:
+            if crashed:
+                self.departures.crashed.add(self.rank)
             self.life.close(now + self._job.timeout)
             self.routes.retire()
 

@@ -22,6 +22,7 @@ class Departures:
         self.causes: dict[int, Cause] = {}  # per rank that has left, in the order of the news
         self.final: set[int] = set()  # those that will send no more notices
         self.drained: set[int] = set()  # those of which all that will ever come has arrived
+        self.crashed: set[int] = set()  # those that left by an exception, this one included
         self._relay, self._trimmer, self._name = relay, trimmer, name
         self._counts: dict[int, dict[bytes, int]] = {}  # per rank and tag, as on the wire
         self._follows: int | None = None  # the rank that had left first when this one began to
@@ -55,6 +56,8 @@ class Departures:
             self.causes[rank] = causes.followed(rank, notice.after, self._name)
         else:
             raise ProtocolError("a goodbye that names no rank")
+        if notice.crashed:
+            self.crashed.add(rank)
         if notice.linked is not None:
             self.final.add(rank)
             if self._relay.rank not in notice.linked or self._relay.has_lost(rank):
@@ -76,7 +79,7 @@ class Departures:
         while part := dict(islice(entries, MAX_TAGS)):
             goodbye.append(Counts(relay.context, part))
         linked = relay.linked() if final else None
-        goodbye.append(Left(relay.context, linked, self._follows))
+        goodbye.append(Left(relay.context, linked, self._follows, relay.rank in self.crashed))
         for notice in goodbye:
             relay.tell_all(notice)
         for rank in linked or ():

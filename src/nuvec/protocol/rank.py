@@ -221,8 +221,8 @@ class Rank:
 
     # The end
 
-    def close(self, communicator: Communicator, now: float) -> None:
-        communicator.close(now)
+    def close(self, communicator: Communicator, now: float, crashed: bool = False) -> None:
+        communicator.close(now, crashed)
         if self._wind_down(communicator, now):
             self._poll = _FIRST_POLL
             self.outbox.tick_by(now + _FIRST_POLL)

@@ -3,7 +3,8 @@
 1. It is one receive per sender, each in call order with that sender's others.
 2. As soon as one of them has a message, the rest are withdrawn. Of several, the one whose message
    has waited longest is chosen, so no sender starves.
-3. It fails only when all of them have. A sender that has left is no error while others remain.
+3. It fails when all of them have. A sender that has left is no error while others remain, unless
+   it left by an exception: the message that is awaited may be one that it never sent.
 4. It makes no links, since a sender does. But once two ranks have left, the ring is cut, and only
    a link can bring word that a further one has.
 """
@@ -38,6 +39,11 @@ class Wildcard:
             self.withdraw(but=self.chosen)
         elif not live:
             self.chosen = self._failed()
+        elif crashed := self._communicator.departures.crashed:
+            ended = (each for each in self._receives if each.cause and each.peer in crashed)
+            if chosen := next(ended, None):
+                self.chosen = chosen
+                self.withdraw()
 
     def withdraw(self, but: Receive | None = None) -> None:
         for receive in self._receives:

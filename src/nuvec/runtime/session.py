@@ -21,6 +21,7 @@ from nuvec.protocol.rank import Rank
 from nuvec.protocol.requests import Block, Tag
 from nuvec.runtime.call import Pending, Refusal, Waitable, give_up
 from nuvec.runtime.driver import Driver
+from nuvec.runtime.exiting import is_crashing
 from nuvec.runtime.fast_path import FastPath
 from nuvec.runtime.healing import Healing
 from nuvec.runtime.host import Host
@@ -420,7 +421,7 @@ class Session:
         with self._lock:
             self.driver.sweep(communicator)
             must_flush = bool(communicator.requests.transfers)
-            self.do(self.rank.close, communicator, self._now())
+            self.do(self.rank.close, communicator, self._now(), is_crashing())
             return self.driver.ending_of(communicator), must_flush
 
     def hurry(self) -> None:

@@ -112,6 +112,7 @@ class Left(_Notice, frozen=True):
 
     linked: tuple[int, ...] | None
     after: int | None
+    crashed: bool = False  # whether it leaves by an exception
 
 
 class Drained(_Notice, frozen=True):
