@@ -1,6 +1,7 @@
 """What a rank records. tests/cli/test_trace.py has the merging."""
 
 import asyncio
+import os
 import threading
 
 import numpy as np
@@ -169,6 +170,23 @@ def test_a_rank_keeps_only_its_newest_calls(tmp_path, monkeypatch, groups, calls
     kept = sorted(started for each in ours for started in each.calls)
     assert kept == list(range(groups * calls))[-len(kept) :] and len(kept) >= 64
     assert other.header.rank == 10
+
+
+def test_a_busy_group_does_not_push_out_the_file_that_a_quiet_one_is_writing(tmp_path, monkeypatch):
+    monkeypatch.setattr(trace_files, "MAX_BYTES", 1 << 12)
+    quiet, busy = (
+        trace_files.TraceFiles(tmp_path, trace.Header(name, 0, "", b"", 0.0))
+        for name in ("quiet", "busy")
+    )
+    for n in range(100):
+        for path in tmp_path.iterdir():  # A period passes.
+            os.utime(path, (0, path.stat().st_mtime - 1))
+        quiet.write([], trace.State([call_at(n)], []), sync=False)
+        busy.write([trace.Batch([call_at(n)], [])], trace.State([], []), sync=False)
+    quiet.close()
+    busy.close()
+    kept = {each.header.recording: list(each.calls) for each in recordings.read(tmp_path)}
+    assert kept["quiet"] == [99] and 0 not in kept["busy"]
 
 
 def test_a_long_wait_does_not_push_out_the_calls_that_led_to_it(tmp_path, monkeypatch):

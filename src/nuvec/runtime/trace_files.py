@@ -57,9 +57,13 @@ class TraceFiles:
 
     def _make_room(self, prefix: str) -> None:
         room = MAX_BYTES - MAX_BYTES // _FILES_PER_LIMIT
-        paths = sorted(self._folder.glob(f"{prefix}*{trace.SUFFIX}"), reverse=True)
-        for count, path in enumerate(paths, 1):
+        found = []
+        for path in self._folder.glob(f"{prefix}*{trace.SUFFIX}"):
             with contextlib.suppress(FileNotFoundError):
-                room -= path.stat().st_size
-                if room < 0 or count >= MAX_FILES:
-                    path.unlink()
+                status = path.stat()
+                found.append((status.st_mtime_ns, path, status.st_size))
+        # By the last write, since a quiet group may still be using the oldest file.
+        for count, (_, path, size) in enumerate(sorted(found, reverse=True), 1):
+            room -= size
+            if room < 0 or count >= MAX_FILES:
+                path.unlink(missing_ok=True)
