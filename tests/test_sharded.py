@@ -285,3 +285,29 @@ async def test_one_ranks_part_never_passes_for_the_whole(kind, own_cache, monkey
         nuvec.set_default_group(group)
         with pytest.raises(ValueError, match=r"share of rank 0 of 1, .* now rank 0 of 2"):
             layer(x)
+
+
+@pytest.mark.parametrize("others", [{"weights": [1, 2]}, {"unit": 3}, {}], ids=str)
+async def test_ranks_that_split_a_weight_differently_get_no_sum(others):
+    async def body(group):
+        split = others if group.rank else {"weights": [2, 1]}
+        layer = ShardedToAllLinear.from_full(np.ones((1, 6)), group=group, **split)
+        with pytest.raises(nuvec.MismatchError, match=r"all_sum counts=\[4, 2\]"):
+            await layer(np.ones(layer.weight.shape[1]))
+
+    async with running(NATIVE, 2) as ranks:
+        await ranks.each(body)
+
+
+@pytest.mark.parametrize(
+    "splits", [({"weights": [2, 1]}, {"unit": 2}), ({"weights": [5, 5]}, {})], ids=str
+)
+async def test_ranks_may_come_to_the_same_shares_by_different_arguments(splits):
+    async def body(group):
+        layer = ShardedToAllLinear.from_full(
+            np.arange(6.0)[None], group=group, **splits[group.rank]
+        )
+        return [(await layer(np.ones(layer.weight.shape[1]))).item() for _ in range(3)]
+
+    async with running(NATIVE, 2) as ranks:
+        assert await ranks.each(body) == [[15] * 3] * 2

@@ -6,6 +6,7 @@ Not for users: any release may change it.
 import socket
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from nuvec import ring
 from nuvec.bootstrap.member import members
@@ -16,6 +17,7 @@ from nuvec.group.api import Group, scope_of
 from nuvec.group.arguments import integer
 from nuvec.group.collectives import ArrayT, Started
 from nuvec.group.forming import formed
+from nuvec.group.reductions import start_sum_of_shares
 from nuvec.group.scope import checked_tag
 from nuvec.group.sequence import open_sequence
 from nuvec.group.status import status_at
@@ -33,7 +35,7 @@ from nuvec.runtime.waiters import Waker, block_for, on_service_loop, running_loo
 __all__ = [  # noqa: RUF022
     # For adapters: making calls that behave as a group's own do
     "ArrayT", "Call", "Pending", "Refusal", "Started", "Tag", "checked_tag", "integer",
-    "is_blocking", "may_block", "running_loop",
+    "is_blocking", "may_block", "running_loop", "sum_of_shares",
     # For adapters: carrying a request's tag
     "guard_untagged", "message_balance", "splits_of", "tag_this_thread", "tagged_like",
     "watch_stray_calls",
@@ -56,6 +58,13 @@ __all__ = [  # noqa: RUF022
 def is_blocking() -> bool:
     """Whether this thread is inside `nuvec.wait`, where nothing may be left to a loop."""
     return this_thread.blocks
+
+
+def sum_of_shares(
+    group: Group, x: object, counts: tuple[int, ...], tag: Tag | None
+) -> Started[Any]:
+    """An `all_sum` whose ranks must also agree on `counts`, the lengths of the shares behind it."""
+    return Call(start_sum_of_shares(scope_of(group), x, counts, tag))
 
 
 def message_balance(view: Group) -> int:

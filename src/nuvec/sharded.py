@@ -28,6 +28,7 @@ from nuvec._internal import (
     integer,
     is_blocking,
     may_block,
+    sum_of_shares,
     tagged_like,
 )
 from nuvec.arrays import NUMPY, Input, Kind
@@ -138,7 +139,11 @@ class _Linear:
         return bool(math.prod(shape) * self.weight.shape[1] <= limit)
 
     def _product(self, x: Any, bias: Any, dtype: DType) -> Any:
-        y = x @ self.weight.T
+        if self._kind.name == "torch":
+            # `out=` keeps autocast off, which would hold on the caller's thread and on no other.
+            y = sys.modules["torch"].matmul(x, self.weight.T, out=x.new_empty(0))
+        else:
+            y = x @ self.weight.T
         if self._kind is NUMPY:  # It multiplies bfloat16 into float32.
             y = y.astype(dtype, copy=False)
         if bias is not None:  # MLX would widen the result, on the one rank that adds it.
@@ -197,6 +202,8 @@ class AllToShardedLinear(_Linear):
 class ShardedToAllLinear(_Linear):
     """Takes each rank's share of the input, and gives every rank the whole output."""
 
+    _counts: tuple[int, ...] = ()  # of every rank's columns in a segment, if they may be uneven
+
     @classmethod
     def from_full(
         cls,
@@ -210,14 +217,21 @@ class ShardedToAllLinear(_Linear):
     ) -> Self:
         """Keep this rank's columns of a `weight` shaped (out, in), and all of `bias`."""
         _check_parameters(weight, bias)
-        weight = _share(weight, "the weight", 1, backends.resolve(group), segments, unit, weights)
-        return cls(weight, None if bias is None else _copy(bias, arrays.like(bias)[2]), group)
+        resolved = backends.resolve(group)
+        own = _share(weight, "the weight", 1, resolved, segments, unit, weights)
+        layer = cls(own, None if bias is None else _copy(bias, arrays.like(bias)[2]), group)
+        if unit is not None or weights is not None:
+            length = weight.shape[1] // segments
+            ranges = shares(length, resolved.size, unit=unit or 1, weights=weights)
+            layer._counts = tuple(map(len, ranges))
+        return layer
 
     def __call__(self, x: ArrayT, tag: Tag | None = None) -> Started[ArrayT]:
         """The sum over all ranks of `x @ weight.T`, plus the bias once.
 
         This is one `Group.all_sum`: it takes its place in the order at the call, raises the same
-        errors, and after a cancel still completes for the other ranks.
+        errors, and after a cancel still completes for the other ranks. Ranks that have split
+        the weight differently get `MismatchError`.
         """
         try:
             group = self._group_for_call()
@@ -230,6 +244,8 @@ class ShardedToAllLinear(_Linear):
             with contextlib.suppress(TypeError):
                 group.all_sum(None, tag=tag).close()
             raise
+        if self._counts:
+            return sum_of_shares(group, part, self._counts, tag)
         return group.all_sum(part, tag=tag)
 
     def _part(self, x: Any, bias: Any) -> Any:

@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections.abc import Iterable
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, Literal, TypeAlias, cast
 
 from nuvec import arrays, dtypes
@@ -124,6 +125,12 @@ class Reductions(Calls):
         The shares are equal, or have `counts[rank]` rows, which every rank must pass alike.
         """
         return Call(begin(self._scope, tag, timeout, _prepare_reduce_scatter, x, op, out, counts))
+
+
+def start_sum_of_shares(
+    scope: Scope, x: object, counts: tuple[int, ...], tag: object
+) -> Waitable[Any]:
+    return same_shaped(scope, tag, None, _sum_of_shares(counts), x, None)
 
 
 def prepare_all_reduce(scope: Scope, x: object, op: object, out: object) -> Transfer:
@@ -253,6 +260,12 @@ def _all_reduce(name: str, op: str, place: Place, dtype: DType, shape: Shape) ->
     detail = f"op={op}" if name == "all_reduce" else ""
     is_small = direct.is_small(place.size, kernel.length)
     return kernel.collective(name, detail, plan, in_place=True, on_mlx=on_mlx, is_small=is_small)
+
+
+@lru_cache  # Plans and recipes are found by the function's identity.
+def _sum_of_shares(counts: tuple[int, ...]) -> Describe:
+    detail = _shown(counts).lstrip()
+    return lambda *array: replace(_ALL_SUM(*array), detail=detail)
 
 
 def _reduce(place: Place, dtype: DType, shape: Shape, op: str, root: int) -> Collective:

@@ -157,6 +157,15 @@ async def test_layers_give_back_the_kind_that_they_were_given(make, dtype, rows)
             assert_equal(y, make((x @ up.T + up_bias) @ down.T + down_bias, dtype))
 
 
+@pytest.mark.parametrize("kind", [AllToShardedLinear, ShardedToAllLinear])
+@pytest.mark.parametrize("rows", [(), (0,), (2, 3), (3000,)], ids=str)
+async def test_a_layer_gives_the_same_under_autocast_whatever_the_size(kind, rows):
+    layer = kind.from_full(torch.eye(64), group=nuvec.Group.single())
+    x = torch.full((*rows, 64), 257.0)  # which bfloat16 would round
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_equal(await layer(x), x)
+
+
 @KINDS
 async def test_a_share_does_not_keep_the_whole_alive(make):
     whole = make(np.ones((64, 4096)))
