@@ -1,5 +1,7 @@
 """What ends up on each rank's disk."""
 
+import errno
+import hashlib
 import os
 import shutil
 
@@ -9,7 +11,7 @@ import nuvec
 from nuvec.files.manifest import File, Manifest
 from nuvec.files.source import Source
 from tests.support.clusters import running
-from tests.support.folders import counts, noise, read, sharing, stamps, write
+from tests.support.folders import counts, failing, noise, read, sharing, stamps, write
 
 MODEL = {
     "weights": noise(50_500),
@@ -20,6 +22,7 @@ MODEL = {
     "é" * 120: b"long",
 }
 SIZE = 50_500 + 2 + 8000 + 4
+HEX = "0123456789abcdef" * 2
 
 
 async def test_every_rank_gets_a_copy_and_then_needs_nothing(transport, paths):
@@ -128,22 +131,69 @@ async def test_ranks_that_share_a_path_write_it_once(ranks, paths):
     assert read(paths[1]) == expected and paths[2].is_symlink()
 
 
-async def test_links_at_the_destination_are_replaced_and_never_written_through(ranks, paths):
-    contents = dict.fromkeys(["soft", "hard", "dangling", "loop", "in/same", "in/deep/new"], b"new")
-    expected = read(write(paths[0], contents | {"folder": b"new", "pipe": b"new"}))
-    outside = write(paths[3], {"soft": b"old", "hard": b"old", "in/same": b"new", "in/deep": None})
+async def test_a_link_in_a_files_place_is_replaced_and_never_written_through(ranks, paths):
+    expected = read(write(paths[0], dict.fromkeys(["soft", "hard", "dangling", "loop"], b"new")))
+    outside = write(paths[3], {"soft": b"old", "hard": b"old"})
     write(paths[1], {})
-    for name, target in {"soft": "soft", "dangling": "no", "in": "in", "folder": "in"}.items():
-        (paths[1] / name).symlink_to(outside / target)
-    (paths[1] / ".nuvec-partial").symlink_to(outside)
+    for name, target in {
+        "soft": outside / "soft",
+        "dangling": outside / "no",
+        "loop": "loop",
+    }.items():
+        (paths[1] / name).symlink_to(target)
     (paths[1] / "hard").hardlink_to(outside / "hard")
-    (paths[1] / "loop").symlink_to("loop")
-    os.mkfifo(paths[1] / "pipe")
-    paths[2].symlink_to(outside / "nowhere")
-    before = read(outside)
     await ranks.each(sharing(paths))
-    assert read(outside) == before and read(paths[1]) == read(paths[2]) == expected
-    assert not any(path.is_symlink() for path in [paths[2], *paths[1].rglob("*")])
+    assert read(outside) == {"soft": b"old", "hard": b"old"} and read(paths[1]) == expected
+    assert not any(path.is_symlink() for path in paths[1].iterdir())
+
+
+async def test_a_link_to_a_folder_stays_if_the_copy_makes_it_right(ranks, paths):
+    write(paths[0], {"v2/weights": b"new", "v2/more/extra": b"1"})
+    write(paths[1], {"v2/weights": b"old"})
+    for path in paths[:2]:
+        (path / "latest").symlink_to("v2")
+    await ranks.each(sharing(paths))
+    assert read(paths[1]) == read(paths[2]) == read(paths[0]) and (paths[1] / "latest").is_symlink()
+
+
+async def test_a_copy_made_of_hard_links_is_mended_and_the_roots_files_stay(ranks, paths):
+    expected = read(write(paths[0], {"a": b"1", "b": b"2"}))
+    write(paths[1], {})
+    (paths[1] / "a").hardlink_to(paths[0] / "b"), (paths[1] / "b").hardlink_to(paths[0] / "a")
+    await ranks.each(sharing(paths))
+    assert read(paths[0]) == read(paths[1]) == expected
+
+
+@pytest.mark.parametrize("has_hard_links", [True, False])
+async def test_a_blob_with_several_names_is_sent_once(ranks, paths, monkeypatch, has_hard_links):
+    snapshot(paths[0])
+    (paths[0] / "blobs/1").chmod(0o755)
+    (paths[0] / "twin").hardlink_to(paths[0] / "blobs/1")
+    write(paths[2], {"twin": MODEL["weights"]})
+    if not has_hard_links:
+        monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    assert counts(await ranks.each(sharing(paths)))[1:] == [(50_503, 101_003), (3, 151_503)]
+    assert ranks[0].stats()["operations"]["broadcast"]["count"] == 13
+    for path in paths[1:3]:
+        assert read(path) == read(paths[0])
+        status = (path / "snapshot/weights").stat()
+        assert status.st_nlink == (3 if has_hard_links else 1) and status.st_mode & 0o100
+
+    (paths[0] / "twin").unlink(), write(paths[0], {"twin": b"its own"})
+    assert [each.bytes_received for each in await ranks.each(sharing(paths))] == [0, 7, 7]
+    assert read(paths[1]) == read(paths[2]) == read(paths[0])
+
+
+async def test_files_arrive_where_a_rename_cannot_leave_its_folder(ranks, paths, monkeypatch):
+    def replace(old, new, *, src_dir_fd, dst_dir_fd, real=os.replace):
+        if not os.path.samestat(os.stat("..", dir_fd=src_dir_fd), os.fstat(dst_dir_fd)):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        real(old, new, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+
+    expected = read(write(paths[0], MODEL))
+    monkeypatch.setattr(os, "replace", replace)
+    await ranks.each(sharing(paths))
+    assert read(paths[1]) == expected
 
 
 async def test_a_link_that_was_right_until_its_target_was_replaced_is_replaced_too(ranks, paths):
@@ -154,28 +204,64 @@ async def test_a_link_that_was_right_until_its_target_was_replaced_is_replaced_t
     assert read(paths[1]) == {"a": b"one", "b": b"two"}
 
 
-async def test_a_file_and_an_empty_folder_give_way_to_each_other(ranks, paths):
-    expected = read(write(paths[0], {"file": b"1", "folder/inner": b"2"}))
-    write(paths[1], {"file": None, "folder": b"old"})
-    await ranks.each(sharing(paths))
-    assert read(paths[1]) == expected
-
-
 async def test_partial_files_are_not_sent_on_and_go_once_they_are_needless(ranks, paths):
-    left = {".nuvec-partial/1": b"x"}
-    write(paths[0], {"file": b"1", "in/.nuvec-partial-0123/1": b"x"} | left)
+    left = {f".nuvec-partial/{HEX}": b"x", ".nuvec-partial/lock": b"nuvec.files.broadcast 0"}
+    write(paths[0], {"file": b"1", f"in/.nuvec-partial-{HEX}/.DS_Store": b"x"} | left)
     write(paths[1], {"file": b"1", "in": None} | left), write(paths[2], left)
     await ranks.each(sharing(paths))
     assert read(paths[1]) == read(paths[2]) == {"file": b"1", "in": None}
 
 
 @pytest.mark.parametrize(
+    "own",
+    [
+        {".nuvec-partial": b"mine"},
+        {".NUVEC-partial": b"mine", ".nuvec-partial-notes/1": b"mine"},
+        {".nuvec-partial/notes": b"mine", f".nuvec-partial/{HEX}": b"mine"},
+        {".nuvec-partial/lock": b"mine"},
+        {f".nuvec-partial/{HEX}/inner": b"mine"},
+    ],
+    ids=str,
+)
+async def test_a_users_names_that_look_like_staging_are_sent_and_kept(ranks, paths, own):
+    write(paths[0], {"file": b"1"})
+    kept = read(write(paths[1], own))
+    for _ in range(2):
+        await ranks.each(sharing([paths[0], paths[1], paths[1]]))
+        assert read(paths[1]) == kept | {"file": b"1"}
+    await ranks.each(sharing([paths[1], paths[2], paths[3]]))
+    assert read(paths[2]) == kept | {"file": b"1"}
+
+
+async def test_a_link_with_the_staging_folders_name_is_left_alone(ranks, paths):
+    write(paths[0], {"file": b"1"}), write(paths[1], {}), write(paths[3], {HEX: b"mine"})
+    (paths[1] / ".nuvec-partial").symlink_to(paths[3])
+    await ranks.each(sharing(paths))
+    assert read(paths[1]) == {
+        "file": b"1",
+        ".nuvec-partial": None,
+        f".nuvec-partial/{HEX}": b"mine",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "staging", "partial"),
+    [("", ".nuvec-partial", "in/weights"), ("in/weights", "in/.nuvec-partial-{}", "weights")],
+)
+async def test_a_transfer_in_the_first_stored_form_resumes(ranks, paths, name, staging, partial):
+    """Users' disks hold such folders, so this form must always be read."""
+    expected = read(write(paths[0], {"in/weights": MODEL["weights"]}))
+    digest = hashlib.sha256(partial.encode()).hexdigest()[:32]
+    lock = b"nuvec.files.broadcast %s %020d" % (HEX.encode(), 0)
+    write(paths[1] / staging.format(digest), {digest: MODEL["weights"][:20_300], "lock": lock})
+    results = await ranks.each(sharing([path / name for path in paths]))
+    assert counts(results)[1] == (30_500, 20_000) and read(paths[1]) == expected
+
+
+@pytest.mark.parametrize(
     ("folders", "name"),
     [
-        *[
-            ([b""], name)
-            for name in (b"../x", b"..", b"/x", b"a/x", b"", b"x\0", b".NUVEC-partial")
-        ],
+        *[([b""], name) for name in (b"../x", b"..", b"/x", b"a/x", b"", b"x\0")],
         ([b"", b".."], b"../x"),
         ([b"", b"a"], b"a//x"),
         ([b"", b"a"], b"a"),
@@ -186,6 +272,13 @@ async def test_partial_files_are_not_sent_on_and_go_once_they_are_needless(ranks
 def test_a_name_that_could_lead_outside_is_refused(folders, name):
     with pytest.raises(nuvec.MismatchError, match="rank 3 sent the name"):
         Manifest(folders, [File(name, 0, 0o644)]).check(3)
+
+
+@pytest.mark.parametrize(("size", "same_as"), [(1, -1), (1, 2), (1, 1), (2, 0)])
+def test_a_second_name_must_be_for_an_earlier_blob_of_its_size(size, same_as):
+    files = [File(b"a", 1, 0o644), File(b"b", 1, 0o644, 0), File(b"c", size, 0o644, same_as)]
+    with pytest.raises(nuvec.MismatchError, match="the name 'c'"):
+        Manifest([b""], files).check(0)
 
 
 async def test_nothing_is_written_for_a_root_that_sends_such_a_name(ranks, paths, monkeypatch):

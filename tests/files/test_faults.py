@@ -3,26 +3,21 @@
 import asyncio
 import contextlib
 import errno
+import mmap
 import os
 import shutil
 
 import pytest
 
 import nuvec
-from nuvec.files import FileError, pipeline
+from nuvec.files import pipeline
+from nuvec.files.staging import short_name
 from nuvec.files.writer import Writer
 from tests.support.clusters import running
-from tests.support.folders import noise, read, sharing, write
+from tests.support.folders import assert_fails, failing, noise, read, sharing, write
 from tests.support.forming import until
 
 WEIGHTS = noise(100_500)
-
-
-async def assert_fails(ranks, paths, rank, path, code, words=""):
-    for error in await ranks.outcomes(sharing(paths)):
-        assert isinstance(error, FileError), error
-        assert (error.rank, error.path, error.errno) == (rank, str(path), code)
-        assert f"rank {rank} " in str(error) and str(path) in str(error) and words in str(error)
 
 
 def partial_of(folder):
@@ -67,15 +62,6 @@ async def test_a_missing_or_unreadable_source_is_named(ranks, paths, monkeypatch
     await assert_fails(ranks, paths, 0, paths[0] / "secret", errno.EACCES, "Permission denied")
 
 
-async def test_no_file_is_lost_to_a_path_of_the_wrong_kind(ranks, paths):
-    write(paths[0], {"x": b"1"}), write(paths[2], {"x/mine": b"2"})
-    await assert_fails(ranks, paths, 2, paths[2] / "x", errno.EISDIR, "with files in it")
-    file = paths[2] / "x/mine"
-    await assert_fails(ranks, [paths[0], file, paths[1]], 1, file, errno.ENOTDIR)
-    await assert_fails(ranks, [paths[0] / "x", paths[2], paths[3]], 1, paths[2], errno.EISDIR)
-    assert read(paths[2]) == {"x": None, "x/mine": b"2"}
-
-
 async def test_names_that_a_disk_takes_for_one_are_refused_there(ranks, paths, monkeypatch):
     write(paths[0], {"in/README": b"1", "in/readme": b"2"})
     if len(read(paths[0])) == 3:  # This disk tells them apart, so it takes them.
@@ -85,14 +71,41 @@ async def test_names_that_a_disk_takes_for_one_are_refused_there(ranks, paths, m
     monkeypatch.setattr(os, "listdir", lambda p, real=os.listdir: names if p == inner else real(p))
     inner = os.fsencode(paths[0] / "in")
 
-    def ignoring_case(name, mode, dir_fd):
-        return os.fsdecode(name).lower() in map(str.lower, os.listdir(dir_fd))
+    def ignoring_case(name, mode, dir_fd=None):
+        return dir_fd is None or os.fsdecode(name).lower() in map(str.lower, os.listdir(dir_fd))
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "access", ignoring_case)
         given = [paths[0], paths[1], paths[3]]
         await assert_fails(ranks, given, 1, paths[1] / "in/readme", errno.EEXIST, "'README'")
-    assert read(paths[1]) == {}
+    assert not paths[1].exists()
+
+
+async def test_a_name_that_a_disk_refuses_is_found_before_any_data_moves(ranks, paths, monkeypatch):
+    write(paths[0], {"a": b"1", "z/12:00": b"2"})
+
+    def refuse(path, flags, *rest, real=os.open, **keywords):
+        if flags & os.O_CREAT and b":" in os.fsencode(path):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(path, flags, *rest, **keywords)
+
+    monkeypatch.setattr(os, "open", refuse)
+    await assert_fails(ranks, paths, 1, paths[1] / "z/12:00", errno.EINVAL)
+    assert os.listdir(paths[0].parent) == ["rank0"]
+
+
+@pytest.mark.parametrize("has_hard_links", [True, False])
+async def test_a_second_name_needs_room_only_as_a_copy(ranks, paths, monkeypatch, has_hard_links):
+    write(paths[0], {"a": bytes(600)})
+    (paths[0] / "b").symlink_to("a")
+    small = shutil.disk_usage(paths[0])._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: small)
+    if has_hard_links:
+        await ranks.each(sharing(paths))
+        assert read(paths[1]) == read(paths[0])
+    else:
+        monkeypatch.setattr(os, "link", failing(errno.EPERM))
+        await assert_fails(ranks, paths, 1, paths[1] / "b", errno.ENOSPC, "1,200 bytes")
 
 
 async def test_too_little_disk_is_found_before_any_data_moves(ranks, paths, monkeypatch):
@@ -129,14 +142,43 @@ async def test_a_disk_that_fills_up_midway_loses_nothing(tcp, paths, monkeypatch
 async def test_a_file_that_changes_while_it_is_read_never_appears(ranks, paths, pause, new):
     source = write(paths[0], {"weights": WEIGHTS}) / "weights"
     os.utime(source, (0, 0))
-    failing = asyncio.create_task(assert_fails(ranks, paths, 0, source, errno.EBUSY, "changed"))
+    refused = asyncio.create_task(assert_fails(ranks, paths, 0, source, errno.EBUSY, "changed"))
     await until(pause.reached.is_set)
     source.write_bytes(new)
     pause.resume.set()
-    await failing
+    await refused
     assert not (paths[1] / "weights").exists()
     await ranks.each(sharing(paths))
     assert read(paths[1]) == {"weights": new}
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("through_map", [False, True])
+async def test_a_change_that_keeps_the_time_gives_no_mix(ranks, paths, pause, through_map, resumes):
+    source = write(paths[0], {"weights": WEIGHTS}) / "weights"
+    if resumes:
+        write(paths[1], {f".nuvec-partial/{short_name(b'weights').decode()}": WEIGHTS[:30_000]})
+    with source.open("r+b", buffering=0) as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[:] = WEIGHTS
+        before, given = source.stat(), [paths[0], paths[1], paths[1]]
+        refused = asyncio.create_task(assert_fails(ranks, given, 0, source, errno.EBUSY, "changed"))
+        await until(pause.reached.is_set)
+        (mapped if through_map else file).write(WEIGHTS[::-1])
+        os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+        pause.resume.set()
+        await refused
+    assert not (paths[1] / "weights").exists()
+
+
+async def test_a_later_file_that_changes_does_not_join_older_ones(ranks, paths, pause):
+    later = write(paths[0], {"1": WEIGHTS, "2": b"old"}) / "2"
+    before = later.stat()
+    refused = asyncio.create_task(assert_fails(ranks, paths, 0, later, errno.EBUSY, "changed"))
+    await until(pause.reached.is_set)
+    later.write_bytes(b"new")
+    os.utime(later, ns=(before.st_atime_ns, before.st_mtime_ns))
+    pause.resume.set()
+    await refused
 
 
 async def test_damaged_data_never_gets_the_files_name(ranks, paths, monkeypatch):
@@ -178,11 +220,8 @@ async def test_a_cancel_ends_it_everywhere_and_it_resumes(transport, paths, paus
 async def test_a_whole_partial_file_only_needs_its_name(ranks, paths, monkeypatch):
     write(paths[0], {"weights": WEIGHTS})
 
-    def refuse(*_, **__):
-        raise OSError(errno.EIO, "Input/output error")
-
     with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", refuse)
+        patch.setattr(os, "replace", failing(errno.EIO))
         await assert_fails(ranks, paths, 1, paths[1] / "weights", errno.EIO)
     results = await ranks.each(sharing([paths[0], paths[1], paths[3]]))
     assert [each.bytes_received for each in results] == [0, 0, len(WEIGHTS)]

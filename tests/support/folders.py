@@ -44,5 +44,21 @@ def sharing(paths, **keywords):
     return lambda group: nuvec.files.broadcast(paths[group.rank], group=group, **keywords)
 
 
+def failing(code):
+    """Stands in for a function of `os`."""
+
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+async def assert_fails(ranks, paths, rank, path, code, words=""):
+    for error in await ranks.outcomes(sharing(paths)):
+        assert isinstance(error, nuvec.files.FileError), error
+        assert (error.rank, error.path, error.errno) == (rank, str(path), code)
+        assert f"rank {rank} " in str(error) and str(path) in str(error) and words in str(error)
+
+
 def counts(results):
     return [(each.bytes_received, each.bytes_skipped) for each in results]

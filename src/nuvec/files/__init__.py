@@ -26,9 +26,11 @@ def broadcast(
 ) -> Started[Result]:
     """Make each rank's `path`, a file or a folder, a copy of the root's. It ends once all have it.
 
-    What a rank already has is skipped, and its other files are left alone. Broadcasts pair in the
-    order of their calls; on a view, in order with that view's collectives. In a service's handler
-    or step it carries that one's tag, as a layer does.
+    What a rank already has is skipped, and nothing is removed. Whatever is in the way on one rank,
+    such as a file where the root has a folder, is found before anything changes on any.
+
+    Broadcasts pair in the order of their calls; on a view, in order with that view's collectives.
+    In a service's handler or step it carries that one's tag, as a layer does.
 
     `progress(done, total)` is called by the task or thread that waits. `total` is the bytes of all
     the root's files, and `done` is those that are no longer to be sent.

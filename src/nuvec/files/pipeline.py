@@ -20,6 +20,7 @@ from nuvec.files.peers import Peers
 from nuvec.files.writer import Writer
 
 Reader = Callable[[Block, memoryview], None]
+ChunkReader = Callable[[list[Block], list[memoryview]], list[bytes]]  # gives the digests
 
 _DEPTH = 3  # chunks in flight
 
@@ -35,7 +36,7 @@ def send(
     peers: Peers,
     root: int,
     chunks: Iterable[list[Block]],
-    read: Reader | None,
+    read: ChunkReader | None,
     writer: Writer | None,
     on_chunk: Callable[[int], None],
 ) -> None:
@@ -57,7 +58,7 @@ def send(
             if len(flying) == _DEPTH:
                 finish_oldest()
             views = blocks.views(chunk, buffer.data)
-            digests = peers.attempt(partial(read_chunk, read, chunk, views)) if read else None
+            digests = peers.attempt(partial(read, chunk, views)) if read else None
             x = buffer[: sum(map(len, views))]
             peers.check_caller()
             data = peers.view.broadcast(x, root, out=x, timeout=math.inf)
@@ -81,6 +82,19 @@ def read_chunk(read: Reader, chunk: list[Block], views: list[memoryview]) -> lis
     for block, view in zip(chunk, views, strict=True):
         read(block, view)
     return blocks.digests(views)
+
+
+def hash_files(
+    lengths: dict[int, int], read: ChunkReader, check: Callable[[], None]
+) -> dict[int, list[bytes]]:
+    """The digests of the blocks in so many bytes from the start of each file."""
+    buffer = np.empty(blocks.CHUNK_BYTES, np.uint8).data
+    found: dict[int, list[bytes]] = {file: [] for file in lengths}
+    for chunk in blocks.chunks((file, 0, length) for file, length in lengths.items()):
+        check()
+        for block, digest in zip(chunk, read(chunk, blocks.views(chunk, buffer)), strict=True):
+            found[block.file].append(digest)
+    return found
 
 
 def _write(

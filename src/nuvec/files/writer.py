@@ -1,144 +1,175 @@
-"""All that a receiving rank changes on its disk. Below its path, it goes through no link."""
+"""All that a receiving rank changes on its disk. Below its path, it goes through no link.
+
+A file is put together in a staging folder on its own mount, and then renamed. A blob's other names
+become hard links to it, or copies where the disk has none.
+"""
 
 import contextlib
 import errno
 import os
-import shutil
 import stat
-import unicodedata
 from collections.abc import Callable, Iterator
 
+from nuvec.files import blocks, disks
 from nuvec.files.blocks import Block, read_into
+from nuvec.files.destination import Changes, Destination
 from nuvec.files.errors import Fault, trying_to
 from nuvec.files.manifest import joined
-from nuvec.files.staging import Staging, make_folder, open_below
-from nuvec.files.survey import Changes, Destination, short_name
+from nuvec.files.staging import Staging, make_folder, open_below, short_name
+
+_ATTEMPTS = 8  # at making a folder that a failed broadcast is removing, as it found it missing too
 
 
 class Writer:
-    """Only the rank that holds the lock on `staging` may use more than `close`."""
+    """Only the rank that holds the lock on `staging` may use more than `close`.
 
-    def __init__(self, destination: Destination, changes: Changes) -> None:
-        self._destination, self._changes = destination, changes
+    Until `prepare`, it changes only staging folders, and makes the folders that lead to them.
+    """
+
+    def __init__(
+        self, destination: Destination, changes: Changes, check: Callable[[], None]
+    ) -> None:
+        self._destination, self._changes, self._check = destination, changes, check
         self._files = destination.manifest.files
-        self.starts: dict[int, int] = {}  # for each file to write, the first byte that it lacks
+        # For each blob that must come from the root: the file that gets it first, the staging
+        # folder of its partial file, and the first byte that this lacks.
+        self._first = {
+            b: files[0] for b, files in changes.files.items() if b not in changes.origins
+        }
+        self._homes: dict[int, Staging] = {}
+        self._starts: dict[int, int] = {}
         self.bytes_written = 0
         with contextlib.ExitStack() as stack, trying_to("write", destination.path):
-            if destination.manifest.folders:
-                _remove_link_to_no_folder(destination.path)
-            os.makedirs(destination.base, exist_ok=True)
-            self._base = os.open(destination.base, os.O_RDONLY | os.O_DIRECTORY)
+            self._base, self.staging = _open_base(destination)
             stack.callback(os.close, self._base)
-            self.staging = Staging(self._base, destination.staging)
             stack.callback(self.staging.close)
-            self.close = stack.pop_all().close
+            self._stack = stack.pop_all()
+        self._stagings = {b"": self.staging}  # by mount
+
+    def close(self) -> None:
+        self._stack.close()
 
     def partials(self) -> dict[int, int]:
-        """How much a transfer that was cut has left of each file. The rest of what it left goes."""
-        wanted = {self._partial(file): file for file in self._changes.files}
+        """How much a transfer that was cut has left of each blob. The rest of what it left goes."""
+        destination, changes = self._destination, self._changes
+        needed = {self._mount(file) for files in changes.files.values() for file in files}
+        needed |= {changes.mounts[name] for name in changes.folders}
+        blobs = {self._partial(file): blob for blob, file in self._first.items()}
+        with trying_to("write", destination.path):
+            for mount in sorted(set(changes.mounts.values()) - {b""}):
+                if mount in needed or _has_staging(destination, mount):
+                    self._stagings[mount] = self._stack.enter_context(self._own_staging(mount))
+            for staging in self._stagings.values():
+                self._homes |= {blobs.pop(name): staging for name in staging.keep_only(set(blobs))}
         lengths = {}
-        with trying_to("write", joined(self._destination.base, self._destination.staging)):
-            present = self.staging.keep_only(set(wanted))
-        for file in sorted(wanted[name] for name in present):
-            with self._open_partial(file) as descriptor:
-                lengths[file] = min(os.fstat(descriptor).st_size, self._files[file].size)
+        for blob in sorted(self._homes):
+            with self._open_partial(self._first[blob], self._homes[blob]) as descriptor:
+                lengths[blob] = min(os.fstat(descriptor).st_size, self._files[blob].size)
+        self._homes |= {b: self._stagings[self._mount(self._first[b])] for b in blobs.values()}
         return lengths
 
+    def check(self, partials: dict[int, int]) -> list[int]:
+        """Gives the blobs that it needs, once it is clear that the disks can take them."""
+        disks.check_names(self._destination, self._changes, self._stagings)
+        self._check_room(partials)
+        return list(self._first)
+
     def read(self, block: Block, view: memoryview) -> None:
-        with self._open_partial(block.file) as descriptor:
+        with self._open_partial(self._first[block.file], self._homes[block.file]) as descriptor:
             if not read_into(view, descriptor, block.start):
                 raise OSError(errno.EBUSY, "its partial file changed during the broadcast")
 
     def plan(self, matching: dict[int, int]) -> dict[int, int]:
-        """Gives `starts`, once it is clear that the files can be written."""
-        for file, length in matching.items():
-            with self._open_partial(file) as descriptor:
+        """Gives the first byte that it lacks of each blob."""
+        for blob, length in matching.items():
+            with self._open_partial(self._first[blob], self._homes[blob]) as descriptor:
                 os.ftruncate(descriptor, length)
-        self.starts = {file: matching.get(file, 0) for file in self._changes.files}
-        self._check_names()
-        self._check_room()
-        return self.starts
+        self._starts = {blob: matching.get(blob, 0) for blob in self._first}
+        if matching:
+            self._check_room(matching)
+        return self._starts
 
-    def prepare(self, check: Callable[[], None]) -> None:
+    def prepare(self) -> None:
         """Make the changes that need no data."""
-        destination = self._destination
-        for name in filter(None, self._changes.folders):
-            check()
+        destination, changes = self._destination, self._changes
+        for name in filter(None, changes.folders):
+            self._check()
             with self._parent_of(name) as (parent, last):
                 os.close(make_folder(last, parent))
-        for file in self._changes.modes:
-            with self._parent_of(destination.names[file]) as (parent, last):
-                descriptor = os.open(last, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=parent)
-                try:
-                    self._set_executable(file, descriptor)
-                finally:
-                    os.close(descriptor)
+        for file in changes.modes:
+            with (
+                self._open_whole(file) as descriptor,
+                trying_to("write", destination.path_of(file)),
+            ):
+                self._set_executable(file, descriptor)
+        for blob, origin in sorted(changes.origins.items()):
+            self._duplicate(origin, changes.files[blob])
 
     def wants(self, block: Block) -> bool:
-        start, size = self.starts.get(block.file), self._files[block.file].size
+        start, size = self._starts.get(block.file), self._files[block.file].size
         return start is not None and (block.end > start or block.end == size)
 
     def write(self, block: Block, view: memoryview, is_intact: bool) -> None:
-        """Blocks come in order, and the last one gives the file its name."""
-        is_last = block.end == self._files[block.file].size
-        with self._open_partial(block.file) as descriptor:
+        """Blocks come in order, and the last one gives the blob its names."""
+        file, *others = self._changes.files[block.file]
+        with self._open_partial(file, self._homes[block.file]) as descriptor:
             if not is_intact:
                 raise OSError(errno.EIO, "it was damaged on its way here")
-            offset = max(block.start, self.starts[block.file])
+            offset = max(block.start, self._starts[block.file])
             if os.fstat(descriptor).st_size != offset:
                 raise OSError(errno.EBUSY, "its partial file changed during the broadcast")
-            while offset < block.end:
-                count = os.pwrite(descriptor, view[offset - block.start :], offset)
-                offset += count
-                self.bytes_written += count
-            if is_last:
-                self._set_executable(block.file, descriptor)
-        if is_last:
-            with self._parent_of(self._destination.names[block.file]) as (parent, last):
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    os.rmdir(last, dir_fd=parent)  # An empty folder may be in the way.
-                partial = self._partial(block.file)
-                os.replace(partial, last, src_dir_fd=self.staging.folder, dst_dir_fd=parent)
+            _write_all(descriptor, view[offset - block.start :], offset)
+            self.bytes_written += block.end - offset
+            if block.end < self._files[file].size:
+                return
+            self._set_executable(file, descriptor)
+        self._install(file, self._homes[block.file])
+        self._duplicate(file, others)
 
-    def _check_names(self) -> None:
-        """Of two names that differ only in case or Unicode form, ask the disk if they are one."""
-        destination = self._destination
-        first: dict[tuple[bytes, str], bytes] = {}
-        for name in [*destination.manifest.folders[1:], *destination.names]:
-            parent, last = os.path.split(name)
-            text = unicodedata.normalize("NFD", last.decode(errors="surrogateescape")).casefold()
-            if (other := first.setdefault((parent, text), last)) != last:
-                with trying_to("write", joined(destination.base, name)):
-                    if self._are_one_name(other, last):
-                        reason = f"its disk takes that for the same name as {os.fsdecode(other)!r}"
-                        raise OSError(errno.EEXIST, reason)
+    def _duplicate(self, origin: int, files: list[int]) -> None:
+        nearest = {self._mount(origin): origin}
+        for file in files:
+            self._check()
+            mount, partial = self._mount(file), self._partial(file)
+            source, staging = nearest.get(mount, origin), self._stagings[mount]
+            try:
+                with self._parent_of(self._destination.names[source]) as (parent, last):
+                    os.link(last, partial, src_dir_fd=parent, dst_dir_fd=staging.folder)
+            except Fault:
+                with self._open_whole(source) as descriptor:
+                    self._copy(descriptor, file, staging)
+            self._install(file, staging)
+            nearest.setdefault(mount, file)
 
-    def _are_one_name(self, one: bytes, other: bytes) -> bool:
-        folder = self.staging.folder
-        if max(len(one), len(other)) < 128:  # A longer one is no staged file's, and may not grow.
-            one, other = b"." + one, b"." + other
-        os.close(self.staging.open(one, os.O_WRONLY | os.O_CREAT))
-        try:
-            return os.access(other, os.F_OK, dir_fd=folder)
-        finally:
-            os.unlink(one, dir_fd=folder)
+    def _install(self, file: int, staging: Staging) -> None:
+        name, partial = self._destination.names[file], self._partial(file)
+        with self._parent_of(name) as (parent, last):
+            try:
+                os.replace(partial, last, src_dir_fd=staging.folder, dst_dir_fd=parent)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                # Quotas and pools of disks have borders that no mount shows.
+                with self._own_staging(os.path.dirname(name)) as near:
+                    with open(os.open(partial, os.O_RDONLY, dir_fd=staging.folder), "rb") as whole:
+                        self._copy(whole.fileno(), file, near)
+                    os.replace(partial, last, src_dir_fd=near.folder, dst_dir_fd=parent)
+                os.unlink(partial, dir_fd=staging.folder)
 
-    def _check_room(self) -> None:
-        """A file needs room beside the one that it replaces, which then gives its own back."""
+    def _copy(self, source: int, file: int, staging: Staging) -> None:
+        size, buffer = self._files[file].size, memoryview(bytearray(blocks.BLOCK_BYTES))
+        with self._open_partial(file, staging) as descriptor:
+            os.ftruncate(descriptor, 0)
+            for offset in range(0, size, len(buffer)):
+                self._check()
+                if not read_into(view := buffer[: size - offset], source, offset):
+                    raise OSError(errno.EBUSY, "the file that it is copied from has changed")
+                _write_all(descriptor, view, offset)
+            self._set_executable(file, descriptor)
+
+    def _check_room(self, held: dict[int, int]) -> None:
         with trying_to("write", self._destination.path):
-            disk = shutil.disk_usage(self._destination.base)
-        used, most, culprit = 0, 0, None
-        for file, start in self.starts.items():
-            used += self._files[file].size - start
-            most = max(most, used)
-            if culprit is None and used > disk.free:
-                culprit = self._destination.path_of(file)
-            with contextlib.suppress(OSError):
-                old = os.lstat(self._destination.path_of(file))
-                used -= old.st_size if old.st_nlink == 1 else 0
-        if culprit and disk.total:  # Some network disks give no figures.
-            reason = f"the broadcast needs {most:,} bytes of disk there, and {disk.free:,} are free"
-            raise Fault("write", culprit, errno.ENOSPC, reason)
+            disks.check_room(self._destination, self._changes, self._stagings, held)
 
     def _set_executable(self, file: int, descriptor: int) -> None:
         mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
@@ -146,14 +177,39 @@ class Writer:
             # Whoever may read it may run it.
             os.fchmod(descriptor, mode & 0o666 | (0 if mode & stat.S_IXUSR else mode >> 2 & 0o111))
 
+    def _mount(self, file: int) -> bytes:
+        return self._changes.mounts[self._destination.parents[file]]
+
     def _partial(self, file: int) -> bytes:
         return short_name(self._destination.names[file])
 
     @contextlib.contextmanager
-    def _open_partial(self, file: int) -> Iterator[int]:
+    def _own_staging(self, folder: bytes) -> Iterator[Staging]:
+        """One that nobody else has, as ranks with different paths may share a mount below them."""
+        for name in self._destination.staging_names(folder):
+            path = joined(self._destination.base, folder)
+            with trying_to("write", path), open_below(self._base, folder) as parent:
+                staging = Staging(parent, name)
+            with contextlib.closing(staging):
+                staging.try_lock()
+                if staging.is_locked:
+                    yield staging
+                    return
+
+    @contextlib.contextmanager
+    def _open_partial(self, file: int, staging: Staging) -> Iterator[int]:
         with trying_to("write", self._destination.path_of(file)):
             mode = self._files[file].mode & 0o777 | 0o600
-            descriptor = self.staging.open(self._partial(file), os.O_RDWR | os.O_CREAT, mode)
+            descriptor = staging.open(self._partial(file), os.O_RDWR | os.O_CREAT, mode)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _open_whole(self, file: int) -> Iterator[int]:
+        with self._parent_of(self._destination.names[file]) as (parent, last):
+            descriptor = os.open(last, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=parent)
             try:
                 yield descriptor
             finally:
@@ -162,31 +218,50 @@ class Writer:
     @contextlib.contextmanager
     def _parent_of(self, name: bytes) -> Iterator[tuple[int, bytes]]:
         parent, last = os.path.split(name)
-        with trying_to("write", joined(self._destination.base, name)):
-            descriptor = open_below(self._base, parent)
-            try:
-                yield descriptor, last
-            finally:
-                os.close(descriptor)
+        path = joined(self._destination.base, name)
+        with trying_to("write", path), open_below(self._base, parent) as descriptor:
+            yield descriptor, last
 
 
-def discard_partials(destination: Destination) -> None:
+def discard_partials(destination: Destination, none: Changes, check: Callable[[], None]) -> None:
     """For a path that is right already, so it is no error if they cannot be removed."""
-    if os.path.isdir(joined(destination.base, destination.staging)):
+    if any(_has_staging(destination, mount) for mount in set(none.mounts.values())):
         with (
             contextlib.suppress(Fault, OSError),
-            contextlib.closing(Writer(destination, Changes([], [], []))) as writer,
+            contextlib.closing(Writer(destination, none, check)) as writer,
         ):
-            writer.staging.try_lock(b"")
+            writer.staging.try_lock()
             if writer.staging.is_locked:
                 writer.partials()
 
 
-def _remove_link_to_no_folder(path: bytes) -> None:
-    """The path is the caller's own name, so a link there that does lead to a folder is followed."""
-    if os.path.islink(path) and not os.path.isdir(path):
-        try:
-            os.unlink(path)
-        except OSError:
-            if os.path.islink(path):  # Otherwise a rank that shares the path was quicker.
-                raise
+def remove_if_empty(folders: list[bytes]) -> None:
+    for path in folders:
+        with contextlib.suppress(OSError):
+            os.rmdir(path)
+
+
+def _open_base(destination: Destination, attempts: int = _ATTEMPTS) -> tuple[int, Staging]:
+    try:
+        with contextlib.ExitStack() as stack:
+            os.makedirs(destination.base, exist_ok=True)
+            base = os.open(destination.base, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, base)
+            staging = Staging(base, next(destination.staging_names(b"")))
+            stack.pop_all()
+            return base, staging
+    except (FileNotFoundError, FileExistsError):
+        if attempts == 1:
+            raise
+    return _open_base(destination, attempts - 1)
+
+
+def _has_staging(destination: Destination, folder: bytes) -> bool:
+    name = next(destination.staging_names(folder))
+    return os.path.lexists(joined(destination.base, joined(folder, name)))
+
+
+def _write_all(descriptor: int, view: memoryview, offset: int) -> None:
+    while view:
+        count = os.pwrite(descriptor, view, offset)
+        view, offset = view[count:], offset + count

@@ -1,0 +1,94 @@
+"""Whether a disk will take the files: their names, and their size. Both raise a `Fault`."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+from collections import Counter
+
+from nuvec.files.destination import Changes, Destination
+from nuvec.files.errors import Fault, trying_to
+from nuvec.files.manifest import joined
+from nuvec.files.places import folded
+from nuvec.files.staging import Staging
+
+_TAKEN_ANYWHERE = re.compile(rb"[\w.+-]{0,99}\w")
+
+
+def check_names(destination: Destination, changes: Changes, stagings: dict[bytes, Staging]) -> None:
+    """Try the names that some disks refuse, and those that differ only in case or Unicode form."""
+    alike: dict[tuple[bytes, str], list[bytes]] = {}
+    for name in destination.all_names:
+        parent, last = os.path.split(name)
+        alike.setdefault((parent, folded(last)), []).append(last)
+    for (parent, _), names in alike.items():
+        staging = stagings.get(changes.mounts[parent])
+        if staging is None or (len(names) == 1 and _TAKEN_ANYWHERE.fullmatch(names[0])):
+            continue
+        folder = joined(destination.base, parent)
+        with trying_to("write", folder), staging.scratch() as scratch:
+            for name in names:
+                with trying_to("write", joined(folder, name)):
+                    if os.access(name, os.F_OK, dir_fd=scratch):
+                        reason = (
+                            f"its disk takes that for the same name as {os.fsdecode(names[0])!r}"
+                        )
+                        raise OSError(errno.EEXIST, reason)
+                    _touch(name, scratch)
+
+
+def check_room(
+    destination: Destination,
+    changes: Changes,
+    stagings: dict[bytes, Staging],
+    held: dict[int, int],
+) -> None:
+    """A file needs room beside the one that it replaces, which then gives its own back.
+
+    `held` has the bytes of each blob that its partial file has.
+    """
+    devices = {mount: os.fstat(each.folder).st_dev for mount, each in stagings.items()}
+    disks = {devices[m]: shutil.disk_usage(joined(destination.base, m)) for m in stagings}
+    links: dict[bytes, bool] = {}  # by mount, whether it has hard links
+    used, most = Counter[int](), Counter[int]()
+    culprit: tuple[int, bytes] | None = None
+    # This is the order of the writing: first what needs no data.
+    for blob in sorted(changes.files, key=lambda blob: (blob not in changes.origins, blob)):
+        origin = changes.origins.get(blob)
+        having = set() if origin is None else {changes.mounts[destination.parents[origin]]}
+        for file in changes.files[blob]:
+            mount, path = changes.mounts[destination.parents[file]], destination.path_of(file)
+            device = devices[mount]
+            if mount in having and mount not in links:
+                links[mount] = _has_hard_links(stagings[mount])
+            if not (mount in having and links[mount]):
+                used[device] += destination.manifest.files[file].size
+                used[device] -= 0 if having else held.get(blob, 0)
+            having.add(mount)
+            most[device] = max(most[device], used[device])
+            # Some network disks give no figures.
+            if culprit is None and disks[device].total and used[device] > disks[device].free:
+                culprit = device, path
+            with contextlib.suppress(OSError):
+                old = os.lstat(path)
+                used[device] -= old.st_size if old.st_nlink == 1 else 0
+    if culprit:
+        device, path = culprit
+        need, free = most[device], disks[device].free
+        reason = f"the broadcast needs {need:,} bytes of disk there, and {free:,} are free"
+        raise Fault("write", path, errno.ENOSPC, reason)
+
+
+def _has_hard_links(staging: Staging) -> bool:
+    with staging.scratch() as scratch:
+        _touch(b"one", scratch)
+        try:
+            os.link(b"one", b"other", src_dir_fd=scratch, dst_dir_fd=scratch)
+        except OSError:
+            return False
+    return True
+
+
+def _touch(name: bytes, folder: int) -> None:
+    os.close(os.open(name, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=folder))
