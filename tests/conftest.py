@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import signal
 
@@ -7,9 +8,13 @@ import uvloop
 
 from tests.support.clusters import ENGINES, TRANSPORTS
 from tests.support.forming import Ports
+from tests.support.homes import home_without_key
 
 
-def pytest_configure():
+def pytest_configure(config):
+    stack = contextlib.ExitStack()
+    stack.enter_context(home_without_key())
+    config.add_cleanup(stack.close)
     # Otherwise each of the tests' processes spends 0.1 s on OpenBLAS's idle threads.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Under nohup or `&` these are ignored, which the tests' processes would inherit.

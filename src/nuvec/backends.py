@@ -185,6 +185,7 @@ def _check_fits(asked: Options | None, have: Options, engine: str) -> None:
         return
     differs = {
         "key": key_bytes(asked) != key_bytes(have),
+        "insecure": asked.insecure != have.insecure,
         "encrypt": asked.encrypt != have.encrypt,
         "invariant": asked.invariant != have.invariant,
         "min_size": asked.min_size != have.min_size,

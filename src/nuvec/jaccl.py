@@ -149,7 +149,8 @@ async def _introduce_and_form(config: Config, options: Options, all_gather: _All
     with descriptors.limit_named("form a group"):
         card = introduction.Card.of(config.rank, native.ipv4_interfaces())
     cards = await swap(card)
-    listener = introduction.listen(cards) if config.rank == 0 else None
+    introduction.check_machines(cards, options)
+    listener = introduction.listen(cards, options) if config.rank == 0 else None
     try:
         port = listener.getsockname()[1] if listener else 0
         cards = await swap(msgspec.structs.replace(card, port=port))

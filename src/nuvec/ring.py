@@ -17,7 +17,7 @@ from nuvec.engines.choice import check_engine
 from nuvec.group import Group, assemble, healing
 from nuvec.group.forming import formed
 from nuvec.group.scope import Scope
-from nuvec.net import sockets
+from nuvec.net import names
 from nuvec.runtime.blocking import may_block
 
 
@@ -48,7 +48,7 @@ async def warn_of_missing_brackets(setup: RingSetup | RendezvousSetup) -> None:
     wires = setup.hosts[0] if isinstance(setup, RingSetup) else []
     if len({address.host for address in wires}) < 2:
         return
-    if foreign := [str(address) for address in wires if not await sockets.is_local(address)]:
+    if foreign := [str(address) for address in wires if not await names.is_local(address)]:
         warnings.warn(
             "this process runs as a group of one: the hosts are one rank's addresses, and not all "
             f"are on this machine ({', '.join(foreign)}). {hostfile.ONE_RANK}",

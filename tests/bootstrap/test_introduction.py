@@ -3,6 +3,7 @@ from ipaddress import IPv4Interface
 import pytest
 
 from nuvec.bootstrap.introduction import CARD_BYTES, Card, coordinators, listen
+from nuvec.config.options import Options
 from nuvec.engines import native
 from nuvec.errors import ConfigError
 
@@ -29,7 +30,7 @@ def test_a_rank_beside_rank_0_comes_by_loopback():
 
 
 def test_a_job_on_one_machine_is_not_open_to_others():
-    with listen([CARDS[0], CARDS[3]]) as listener:
+    with listen([CARDS[0], CARDS[3]], Options(insecure=True)) as listener:
         assert listener.getsockname()[0] == "127.0.0.1"
 
 

@@ -14,6 +14,7 @@ import pytest
 
 from nuvec.bootstrap.ring import form_ring
 from nuvec.config.addresses import Address
+from nuvec.config.options import Options
 from nuvec.errors import AuthenticationError, ConfigError, GroupTimeoutError
 from nuvec.net import sockets, tls
 from nuvec.net.stream import receive_exactly
@@ -21,6 +22,7 @@ from tests.support.forming import (
     Proxy,
     Server,
     assert_ring,
+    fake_resolver,
     formed,
     link_to,
     listening,
@@ -354,31 +356,6 @@ async def test_forming_100_times_on_the_same_ports_leaves_nothing_behind(ports):
 
 
 @on_service_loop
-async def test_no_key_is_warned_of_only_off_loopback(ports):
-    hosts = ports.hosts(2)
-    with await ring(hosts, key=None):  # warnings are errors
-        pass
-    exposed = [[Address("0.0.0.0", hosts[0][0].port)], hosts[1]]
-    with pytest.warns(RuntimeWarning, match="no key") as caught:
-        networks = await formed(join(exposed, 0, key=None), join(hosts, 1, key=None))
-    with networks:
-        assert len(caught) == 1
-
-
-def fake_resolver(monkeypatch, names):
-    real = socket.getaddrinfo
-
-    def getaddrinfo(host, port, *, flags=0, **rest):
-        if flags & socket.AI_NUMERICHOST:
-            return real(host, port, flags=flags, **rest)
-        if host not in names:
-            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
-        return [found for ip in names[host] for found in real(ip, port, **rest)]
-
-    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-
-
-@on_service_loop
 async def test_every_address_of_a_name_is_tried(ports, monkeypatch):
     fake_resolver(monkeypatch, {"both.test": ["::1", "127.0.0.1"]})
     hosts = ports.hosts(2)
@@ -400,32 +377,26 @@ async def test_a_name_that_does_not_resolve_is_named(ports, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "ips", "keyed", "everywhere"),
     [
-        ("debian.test", ["127.0.1.1"], False, True),
-        ("mini-1.local", ["127.0.0.1", "::1"], False, True),
-        ("mini-1", ["127.0.0.1", "fe80::1"], False, True),
+        ("debian.test", ["127.0.1.1"], True, True),
+        ("debian.test", ["127.0.1.1"], False, False),
+        ("mini-1.local", ["127.0.0.1", "::1"], True, True),
+        ("mini-1", ["127.0.0.1", "fe80::1"], True, True),
+        ("mini-1", ["127.0.0.1", "fe80::1"], False, False),
+        ("alias.test", ["127.0.0.1"], False, False),
         ("alias.test", ["127.0.0.1"], True, True),
         ("localhost", ["127.0.0.1"], True, False),
         ("app.localhost", ["127.0.0.1"], True, False),
     ],
 )
 @on_service_loop
-async def test_a_name_that_is_loopback_only_here_is_listened_on_everywhere(
-    ports, monkeypatch, name, ips, keyed, everywhere
+async def test_a_name_that_is_loopback_only_here_is_listened_on_everywhere_with_a_key(
+    monkeypatch, name, ips, keyed, everywhere
 ):
     fake_resolver(monkeypatch, {name: ips})
     monkeypatch.setattr(socket, "gethostname", lambda: "Mini-1.lan")
-    (listener,) = await sockets.listen(Address(name, ports.address().port), 0, keyed=keyed)
-    with listener:
-        assert sockets.exposed([listener]) == everywhere
-
-
-@on_service_loop
-async def test_with_no_key_any_other_name_stays_on_loopback_and_says_so(ports, monkeypatch):
-    fake_resolver(monkeypatch, {"alias.test": ["127.0.0.1"]})
-    with pytest.warns(RuntimeWarning, match="alias.test resolves to loopback"):
-        (listener,) = await sockets.listen(Address("alias.test", ports.address().port), 0)
-    with listener:
-        assert not sockets.exposed([listener])
+    monkeypatch.setattr(sockets, "bind", lambda endpoint, _: Address(*endpoint[1][:2]))
+    (bound,) = await sockets.listen(Address(name, 32323), 0, options() if keyed else Options())
+    assert bound.is_wildcard == everywhere
 
 
 @on_service_loop
@@ -472,14 +443,14 @@ async def test_a_socket_that_reaches_itself_counts_as_refused(ports, monkeypatch
 
     monkeypatch.setattr(socket.socket, "connect_ex", from_the_same_port)
     with pytest.raises(OSError, match=r"refused|Invalid argument"):  # macOS forbids it itself
-        await sockets.connect(ports.address())
+        await sockets.connect(ports.address(), options())
 
 
 def test_a_stuck_resolver_holds_up_neither_the_loop_nor_ctrl_c():
     program = """
         import signal, socket, threading, time
         from nuvec.config.addresses import Address
-        from nuvec.net import service, sockets
+        from nuvec.net import names, service
 
         def stuck(host, port, *, flags, **rest):
             if flags:
@@ -489,7 +460,7 @@ def test_a_stuck_resolver_holds_up_neither_the_loop_nor_ctrl_c():
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         socket.getaddrinfo, loop_has_run = stuck, threading.Event()
-        resolving = service.spawn(sockets.resolve(Address("slow.test", 1)))
+        resolving = service.spawn(names.resolve(Address("slow.test", 1)))
         loop_has_run.wait()
         print("the loop runs", flush=True)
         while not resolving.done():  # Python misses a signal that comes just before it blocks.

@@ -152,7 +152,7 @@ def test_all_problems_are_reported_in_one_run(doctor, env, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         own = [f"127.0.0.1:{holder.getsockname()[1]}", "203.0.113.77:5000"]
         env(MLX_HOSTFILE=[own, ["mini.invalid:1", "127.0.0.1:1"]], MLX_RANK=0)
-        env(NUVEC_DISTRIBUTED_TIMEOUT="soon")
+        env(NUVEC_DISTRIBUTED_TIMEOUT="soon", NUVEC_DISTRIBUTED_KEY=KEY)
         report = doctor()
     causes = ["'soon'", "port is taken", "not on this machine", "rank 1's address, mini.invalid:1"]
     for problem, cause in zip(report["problems"], causes, strict=True):
@@ -174,6 +174,19 @@ def test_what_is_only_suspect_is_a_warning(doctor, env, hosts, variables, advice
     report = doctor()
     (warning,) = report["warnings"]
     assert advice in warning and not report["problems"]
+
+
+def test_it_says_where_the_key_is_from_or_that_the_job_is_open(doctor, env, tmp_path):
+    env(NUVEC_DISTRIBUTED_RENDEZVOUS="192.0.2.1:32323", RANK=1, WORLD_SIZE=2)  # It dials nothing.
+    env(HOME=tmp_path, NUVEC_DISTRIBUTED_INSECURE=1)
+    report = doctor()
+    assert (report["key"], report["problems"]) == (None, [])
+    assert "whoever can reach a rank can join" in report["warnings"][0]
+    (tmp_path / ".config/nuvec").mkdir(parents=True)
+    (tmp_path / ".config/nuvec/key").write_text(KEY)
+    report = doctor()
+    assert report["key"] == "~/.config/nuvec/key"
+    assert not any("no key" in warning for warning in report["warnings"])
 
 
 def test_an_empty_hostfile_is_pointed_out_and_forms_a_group_of_one(doctor, env, tmp_path):

@@ -36,6 +36,7 @@ def test_a_symbolic_link_is_not_followed(tmp_path):
     assert not (tmp_path / "elsewhere").exists()
 
 
-def test_a_missing_directory_is_named(tmp_path, capsys):
-    assert main(["keygen", str(tmp_path / "absent" / "key")]) == 1
-    assert "absent" in capsys.readouterr().err
+def test_a_folder_that_cannot_be_made_is_named(tmp_path, capsys):
+    (tmp_path / "taken").touch()
+    assert main(["keygen", str(tmp_path / "taken" / "key")]) == 1
+    assert "taken/key': Not a directory" in capsys.readouterr().err

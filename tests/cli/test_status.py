@@ -101,6 +101,14 @@ async def test_it_needs_the_key_and_refuses_to_go_without_encryption(start, stat
     assert (await status(**hostfile))[0] == 0
 
 
+async def test_it_finds_a_job_with_the_users_key_and_one_with_none(start, status, tmp_path):
+    (tmp_path / ".config/nuvec").mkdir(parents=True)
+    (tmp_path / ".config/nuvec/key").write_text(KEY)
+    for key, expected in ((KEY, 0), (None, 0), (KEY[::-1], 1)):
+        job = await start(["native"] * 2, key=key)
+        assert (await status(key=None, HOME=tmp_path, MLX_HOSTFILE=job.hostfile(0)))[0] == expected
+
+
 async def test_it_shows_who_is_missing_from_a_forming_and_does_not_disturb_that(
     status, ports, tmp_path, caplog
 ):

@@ -76,6 +76,7 @@ def test_a_variable_that_the_caller_overrode_is_not_read(env):
         min_size=None,
         shared_memory=True,
         extra_links=True,
+        insecure=False,
     )
     assert resolve_options(options) == options
 

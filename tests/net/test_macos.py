@@ -43,12 +43,12 @@ async def test_no_route_on_a_mac_points_to_local_network_privacy(ports, monkeypa
 @pytest.mark.parametrize(("port", "named"), [(5000, True), (7000, True), (32323, False)])
 @on_service_loop
 async def test_a_taken_port_of_airplays_is_named(monkeypatch, port, named):
-    def taken(endpoint):
+    def taken(*_):
         raise OSError(errno.EADDRINUSE, "Address already in use")
 
     monkeypatch.setattr(sockets, "bind", taken)
     with pytest.raises(ConfigError, match="the port is taken") as caught:
-        await sockets.listen(Address("127.0.0.1", port), 0)
+        await sockets.listen(Address("127.0.0.1", port), 0, options())
     assert ("AirPlay" in str(caught.value)) == named
 
 

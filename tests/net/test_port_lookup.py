@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from nuvec.config.addresses import Address
+from nuvec.config.options import Options
 from nuvec.net import port_lookup, service, sockets
 from nuvec.net.stream import close_socket
 
@@ -17,7 +18,7 @@ def on_the_service_loop(coroutine):
 
 
 async def dial(address):
-    (await port_lookup.connect(address)).close()
+    (await port_lookup.connect(address, Options())).close()
 
 
 async def test_noise_gets_no_answer_and_a_question_leads_to_the_port():

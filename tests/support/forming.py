@@ -103,7 +103,7 @@ async def listening(address):
     async with asyncio.timeout(20):
         while True:
             try:
-                return await sockets.connect(address)
+                return await sockets.connect(address, options())
             except OSError:
                 await asyncio.sleep(0.002)
 
@@ -128,6 +128,19 @@ def link_to(network, peer):
     return link
 
 
+def fake_resolver(monkeypatch, names):
+    real = socket.getaddrinfo
+
+    def getaddrinfo(host, port, *, flags=0, **rest):
+        if flags & socket.AI_NUMERICHOST:
+            return real(host, port, flags=flags, **rest)
+        if host not in names:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [found for ip in names[host] for found in real(ip, port, **rest)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+
+
 def open_sockets():
     """The descriptors of this process that are sockets."""
     found = set()
@@ -146,7 +159,7 @@ class Server:
         self._tasks = []
 
     async def __aenter__(self):
-        (self._listener,) = await sockets.listen(self._address, 0)
+        (self._listener,) = await sockets.listen(self._address, 0, options())
         self._tasks.append(asyncio.create_task(self._accept()))
         return self
 
@@ -178,7 +191,7 @@ class Proxy(Server):
         self.tamper = lambda data: data
 
     async def _forward(self, near):
-        far = await sockets.connect(self._target)
+        far = await sockets.connect(self._target, options())
         self.sent.append(bytearray())
         self.returned.append(bytearray())
         try:

@@ -9,9 +9,9 @@ import msgspec
 from nuvec.bootstrap.exchange import receive_frame
 from nuvec.errors import GroupClosedError, GroupTimeoutError, NuvecError, PeerLostError
 from nuvec.net import service
+from nuvec.net.names import Endpoint
 from nuvec.net.network import Network
 from nuvec.net.pending import PendingLink
-from nuvec.net.sockets import Endpoint
 from nuvec.net.stream import Stream
 from nuvec.wire.forming import MAX_STATUS, RAISE_FORM_TIMEOUT, STATUS_INTERVAL, frame, name_ranks
 from nuvec.wire.handshake import Terms

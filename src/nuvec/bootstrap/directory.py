@@ -8,7 +8,7 @@ from nuvec.config.addresses import Address
 from nuvec.config.environment import JacclSetup, RingSetup, Setup
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError
-from nuvec.net import sockets
+from nuvec.net import loopback, names, sockets
 from nuvec.wire.membership import Record
 
 
@@ -56,21 +56,22 @@ class Directory:
         if options.advertise and not (self._has_hostfile or bound):
             advertised = Address.parse_advertised(options.advertise)
             port = advertised.port if rank else self._known[0][0].port
-            bound.append(await listen_on(sockets.every_interface(), port, rank))
+            host = loopback.host_behind(advertised if rank else self._known[0][0], options)
+            bound.append(await listen_on(host, port, rank, options))
             if rank:
                 return str(Address(advertised.host, bound[0].getsockname()[1]))
         elif rank not in self._known:
             root, own = self._published(0), self.own_hosts[0]
             assert root is not None
             # A rank that came by loopback must be as reachable as rank 0.
-            bound.append(await listen_on(root.host if sockets.is_loopback(own) else own, 0, rank))
+            host = root.host if names.is_loopback(own) else own
+            bound.append(await listen_on(host, 0, rank, options))
         elif not bound:
-            keyed = options.key is not None
             peers = [each for peer, host in self._known.items() if peer != rank for each in host]
             for address in self._known[rank]:
-                bound += await sockets.listen(address, rank, keyed=keyed, peers=peers)
-        names = [sock.getsockname() for sock in bound]
-        addresses = [Address(sockets.host_of(name), name[1]) for name in names]
+                bound += await sockets.listen(address, rank, options, peers)
+        local = [sock.getsockname() for sock in bound]
+        addresses = [Address(names.host_of(name), name[1]) for name in local]
         return str(min(addresses, key=lambda address: address.is_loopback))
 
     def _published(self, rank: int) -> Address | None:

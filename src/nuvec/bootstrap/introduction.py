@@ -12,8 +12,9 @@ from typing import Annotated
 import msgspec
 
 from nuvec.config.addresses import Address
+from nuvec.config.options import Options, keeps_to_loopback
 from nuvec.errors import ConfigError
-from nuvec.net import sockets
+from nuvec.net import loopback, sockets
 
 CARD_BYTES = 1024  # for all alike, since many all-gathers need equal lengths
 _MOST_INTERFACES = 24
@@ -68,11 +69,17 @@ def read_cards(gathered: object, size: int) -> list[Card]:
     return cards
 
 
-def listen(cards: Sequence[Card]) -> socket.socket:
+def check_machines(cards: Sequence[Card], options: Options) -> None:
+    """On every rank, since the others would wait in the all-gather for one that has refused."""
+    if keeps_to_loopback(options) and not all(map(cards[0].is_beside, cards)):
+        raise loopback.refusal("join ranks on other machines")
+
+
+def listen(cards: Sequence[Card], options: Options) -> socket.socket:
     """Rank 0's socket, on a free port. It is open to other machines only if a rank is on one."""
     host = _LOOPBACK if all(map(cards[0].is_beside, cards)) else "0.0.0.0"
     try:
-        return sockets.bind((socket.AF_INET, (host, 0)))
+        return sockets.bind((socket.AF_INET, (host, 0)), options)
     except OSError as error:
         raise ConfigError(f"rank 0 cannot listen on {host}: {sockets.explain(error)}.") from None
 

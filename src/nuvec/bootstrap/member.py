@@ -5,6 +5,7 @@ It outlasts the groups, and feeds the state machine in `protocol/membership.py`,
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import os
@@ -21,10 +22,10 @@ from nuvec.bootstrap.directory import Directory, known_addresses
 from nuvec.bootstrap.forming import Loan, new_terms
 from nuvec.bootstrap.membership_link import MembershipLink
 from nuvec.config.addresses import Address
-from nuvec.config.environment import JacclSetup, Setup
+from nuvec.config.environment import JacclSetup, RingSetup, Setup
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError, GroupClosedError, NuvecError
-from nuvec.net import service, sockets
+from nuvec.net import loopback, service, sockets
 from nuvec.net.dialler import Dialler
 from nuvec.net.listener import Handlers, Listener, status_handlers
 from nuvec.net.network import Surveyor
@@ -257,6 +258,9 @@ class Member:
     async def _run(self) -> None:
         try:
             with self._scope:
+                known = known_addresses(self.setup).values()
+                advertises = not isinstance(self.setup, RingSetup)
+                await loopback.check_job(itertools.chain(*known), self.options, advertises)
                 async with anyio.create_task_group() as self._tasks:
                     self._tasks.start_soon(self._keep_stepping)
                     if self._directory.can_listen:

@@ -12,7 +12,6 @@ from nuvec.config.addresses import Address
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError
 from nuvec.net import sockets
-from nuvec.net.handshaking import warn_of_no_key
 from nuvec.net.network import Link, Network
 from nuvec.net.stream import Stream, wait_readable
 from nuvec.wire.forming import name_ranks, timed_out
@@ -46,7 +45,7 @@ class _MlxRing(Forming[Network]):
         listeners: list[socket.socket],
     ) -> None:
         self._hosts, self._rank, self._timeout = hosts, rank, options.timeout
-        self._form_timeout = options.form_timeout
+        self._options = options
         self._left, self._right = (rank - 1) % len(hosts), (rank + 1) % len(hosts)
         self._wires = len(hosts[rank])
         self._listeners = [[listener] for listener in listeners]  # by wire
@@ -56,13 +55,13 @@ class _MlxRing(Forming[Network]):
 
     async def _work(self) -> None:
         check_next_rank(self._hosts, self._rank)
-        for address in self._hosts[self._rank][len(self._listeners) :]:
-            self._listeners.append(await sockets.listen(address, self._rank))
+        own = self._hosts[self._rank]
+        peers = [address for host in self._hosts if host is not own for address in host]
+        for address in own[len(self._listeners) :]:
+            self._listeners.append(await sockets.listen(address, self._rank, self._options, peers))
         for wire, listeners in enumerate(self._listeners):
             for listener in listeners:
-                self._tasks.start_soon(self._accept, wire, sockets.adopt(listener))
-        if any(sockets.exposed(listeners) for listeners in self._listeners):
-            warn_of_no_key('wire="mlx" cannot use one, so keep it to a network that you trust.')
+                self._tasks.start_soon(self._accept, wire, sockets.adopt(listener, self._options))
         # In order, since MLX listens on an address only once it has accepted on those before it.
         for address in self._hosts[self._right]:
             self._dialled.append(await self._dial(address))
@@ -72,7 +71,7 @@ class _MlxRing(Forming[Network]):
         backoff = sockets.backoff()
         while True:
             try:
-                return await sockets.connect(address)
+                return await sockets.connect(address, self._options)
             except OSError as error:
                 if descriptors.ran_out(error):
                     raise
@@ -125,7 +124,7 @@ class _MlxRing(Forming[Network]):
                 "for the rank before it."
             )
         what = f"{name_ranks(sorted(absent), describe(self._hosts))} did not join"
-        return timed_out(self._form_timeout, what, details, sorted(absent))
+        return timed_out(self._options.form_timeout, what, details, sorted(absent))
 
     def _abandon(self) -> None:
         for listeners in self._listeners:

@@ -15,9 +15,9 @@ from nuvec.bootstrap.ring import form_ring
 from nuvec.bootstrap.star import Purpose, Star, form_star
 from nuvec.config import descriptors
 from nuvec.config.addresses import Address
-from nuvec.config.options import ADVERTISE, Options
+from nuvec.config.options import ADVERTISE, Options, keeps_to_loopback
 from nuvec.errors import ConfigError, GroupTimeoutError, PeerLostError
-from nuvec.net import sockets
+from nuvec.net import loopback, names, sockets
 from nuvec.net.listener import Handlers, Listener
 from nuvec.net.network import Network
 from nuvec.net.pending import PendingLink
@@ -36,13 +36,14 @@ async def form_ring_at(address: Address, rank: int, size: int, options: Options)
     check_wire(options)
     deadline = anyio.current_time() + options.form_timeout
     advertised = Address.parse_advertised(options.advertise) if options.advertise else None
+    await loopback.check_job([], options, advertises=True)
     if advertised and rank == 0:
         status_port.give_way(address.port)
     while True:
         # Behind a port mapping, `address` is not one of rank 0's own.
         hub = (
-            await listen_on(sockets.every_interface(), address.port, 0)
-            if advertised and rank == 0
+            await listen_on(names.every_interface(), address.port, 0, options)
+            if advertised and rank == 0 and not keeps_to_loopback(options)
             else None
         )
         star = await form_star(
@@ -55,7 +56,7 @@ async def form_ring_at(address: Address, rank: int, size: int, options: Options)
             deadline=deadline,
         )
         try:
-            places, hosts, listener = await _swap_addresses(star, advertised, deadline)
+            places, hosts, listener = await _swap_addresses(star, advertised, options, deadline)
         except PeerLostError:
             continue  # the lost rank may be restarted before the deadline
         finally:
@@ -73,7 +74,7 @@ async def with_direct_links(star: Star, options: Options, deadline: float) -> Ne
     terms = new_terms(Purpose.DIRECT, star.rank, star.size, 1, options)
     job, *_ = await star.all_gather(terms.instance, deadline=deadline)
     terms = dataclasses.replace(terms, job=job)
-    _, hosts, bound = await _swap_addresses(star, None, deadline)
+    _, hosts, bound = await _swap_addresses(star, None, options, deadline)
     # The network replaces these before the listener accepts anyone.
     handlers = Handlers(terms, lambda _: Verdict.BUSY, PendingLink.close, lambda _: None)
     listener = Listener(handlers, options, [bound])
@@ -112,7 +113,7 @@ class Place(NamedTuple):
 
 def root_place(own_hosts: Sequence[str]) -> Place:
     """Rank 0's place, given its own address on its link to each rank."""
-    outside = {host for host in own_hosts if not sockets.is_loopback(host)}
+    outside = {host for host in own_hosts if not names.is_loopback(host)}
     if len(outside) > 1:
         return Place("::" if any(":" in host for host in outside) else "0.0.0.0", "127.0.0.1")
     host = outside.pop() if outside else own_hosts[0]
@@ -121,14 +122,14 @@ def root_place(own_hosts: Sequence[str]) -> Place:
 
 def listening_host(places: Sequence[Place], rank: int) -> str:
     # A rank that came by loopback is on rank 0's machine, and must be as reachable as rank 0.
-    return places[0].host if sockets.is_loopback(places[rank].host) else places[rank].host
+    return places[0].host if names.is_loopback(places[rank].host) else places[rank].host
 
 
 def dialling_host(places: Sequence[Place], rank: int, peer: int) -> str:
     """The address at which `rank` finds `peer`."""
     host = places[peer].advertised or places[peer].host
-    beside_root = rank == 0 or sockets.is_loopback(places[rank].host)
-    if not places[peer].advertised and (peer == 0 or sockets.is_loopback(host)):
+    beside_root = rank == 0 or names.is_loopback(places[rank].host)
+    if not places[peer].advertised and (peer == 0 or names.is_loopback(host)):
         return places[0 if beside_root else rank].root
     if not Address(host, 0).is_link_local:
         return host
@@ -160,7 +161,7 @@ def _bare(host: str) -> str:
 
 
 async def _swap_addresses(
-    star: Star, advertised: Address | None, deadline: float
+    star: Star, advertised: Address | None, options: Options, deadline: float
 ) -> tuple[list[Place], list[list[Address]], socket.socket]:
     if star.rank:
         mine = Place(*star.hosts[0])
@@ -169,9 +170,10 @@ async def _swap_addresses(
     mine = mine._replace(advertised=advertised.host if advertised else "")
     places = msgspec.convert(await star.all_gather(mine, deadline=deadline), list[Place])
     if advertised:
-        listener = await listen_on(sockets.every_interface(), advertised.port, star.rank)
+        host, port = loopback.host_behind(advertised, options), advertised.port
     else:
-        listener = await listen_on(listening_host(places, star.rank), 0, star.rank)
+        host, port = listening_host(places, star.rank), 0
+    listener = await listen_on(host, port, star.rank, options)
     try:
         # Fail now rather than in the ring, while the others would still wait for this rank to
         # come again. The star's own descriptors are about to be free.
@@ -187,13 +189,16 @@ async def _swap_addresses(
         raise
 
 
-async def listen_on(host: str, port: int, rank: int) -> socket.socket:
-    """On the IP address `host`, and on any free port if `port` is 0."""
+async def listen_on(host: str, port: int, rank: int, options: Options) -> socket.socket:
+    """On the first IP address of `host`, and on any free port if `port` is 0."""
+    address = Address(host, port)
     if port:
-        return (await sockets.listen(Address(host, port), rank))[0]
+        first, *others = await sockets.listen(address, rank, options)
+        sockets.close_all(others)
+        return first
     try:
-        endpoints = await sockets.resolve(Address(host, 0))
-        return sockets.bind(endpoints[0])
+        endpoints = loopback.allowed(address, await names.resolve(address), "listen on", options)
+        return sockets.bind(endpoints[0], options)
     except OSError as error:
         if descriptors.ran_out(error):
             raise

@@ -12,7 +12,7 @@ from nuvec.bootstrap.forming import Forming, Loan, new_listener, new_terms, with
 from nuvec.config.addresses import Address
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError
-from nuvec.net import sockets
+from nuvec.net import loopback, sockets
 from nuvec.net.dialler import Dialler
 from nuvec.net.listener import Handlers
 from nuvec.net.network import Link, Network
@@ -92,6 +92,7 @@ class _Ring(Forming[Network]):
         check_next_rank(self._hosts, self._terms.rank)
         own = self._hosts[self._terms.rank]
         peers = [address for host in self._hosts if host is not own for address in host]
+        await loopback.check_job([*own, *peers], self._options)
         await self._listener.open(own, peers)
         for pause in sockets.backoff():
             pending = await self._dialler.dial(self._hosts[self._right])

@@ -17,9 +17,8 @@ from nuvec.bootstrap.forming import Forming, Loan, new_listener, new_terms, with
 from nuvec.config.addresses import Address
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError
-from nuvec.net import sockets
+from nuvec.net import names, sockets
 from nuvec.net.dialler import Dialler
-from nuvec.net.handshaking import warn_of_no_key
 from nuvec.net.listener import Handlers
 from nuvec.net.pending import PendingLink
 from nuvec.wire.forming import MAX_NOTE, Status, name_ranks, timed_out
@@ -75,7 +74,7 @@ class _Root(Forming[Star]):
         self._exchanges: dict[int, StatusExchange] = {}  # by rank
         self._addresses = [str(address)] + [""] * (terms.size - 1)
         self._status = Status()
-        self._met_at: list[sockets.Endpoint] = []
+        self._met_at: list[names.Endpoint] = []
 
     async def _work(self) -> None:
         await self._listener.open([self._address])
@@ -175,8 +174,6 @@ class _Leaf(Forming[Star]):
             pending = await self._dialler.dial([self._root])
             if pending is not None:
                 self._exchange = StatusExchange(pending, self._own_status, self._changed)
-                if not self._terms.keyed and not sockets.is_loopback(pending.hosts[1]):
-                    warn_of_no_key()
                 await self._exchange.run()
             await anyio.sleep(pause)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from nuvec.bootstrap.forming import new_terms
 from nuvec.config.options import Options
-from nuvec.net import port_lookup, service, sockets
+from nuvec.net import names, port_lookup, service, sockets
 from nuvec.net.listener import Handlers, Listener, status_handlers
 from nuvec.net.network import Network
 from nuvec.net.pending import PendingLink
@@ -28,7 +28,7 @@ def give_way(port: int) -> None:
 
 
 async def serve(
-    network: Network, met_at: Sequence[sockets.Endpoint], options: Options, *, mapped: bool = False
+    network: Network, met_at: Sequence[names.Endpoint], options: Options, *, mapped: bool = False
 ) -> None:
     """Until the group ends. `met_at` is where this rank has listened for the others, if it did.
 
@@ -54,15 +54,15 @@ async def serve(
     _serving[port] = network.on_stop_listening = stop
     try:
         for family, sockaddr in met_at:
-            bound = sockets.bind((family, (sockaddr[0], port if mapped else 0, *sockaddr[2:])))
+            own = (sockaddr[0], port if mapped else 0, *sockaddr[2:])
+            bound = sockets.bind((family, own), options)
             listener = Listener(handlers, options, [bound])
             opened.callback(listener.close)
             listener.also_serve(status_handlers(terms, lambda everyone: network.survey(everyone)))
             await listener.open([])
             if not mapped:
-                questions = sockets.datagram_socket(family)
+                questions = sockets.bind_datagrams((family, sockaddr), options)
                 opened.callback(close_socket, questions)
-                questions.bind(sockaddr)
                 service.spawn(port_lookup.answer(questions, bound.getsockname()[1]))
     except Exception as error:
         give_up(error)

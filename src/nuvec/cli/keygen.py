@@ -1,15 +1,20 @@
 """Make a key for the ranks of a job to share.
 
-Without FILE, the key is printed, for NUVEC_DISTRIBUTED_KEY. With FILE, it goes into a new file
-that only you can read, for NUVEC_DISTRIBUTED_KEY_FILE. An existing file is never overwritten.
+  nuvec keygen ~/.config/nuvec/key    writes your key file, which every job of yours then reads
+  nuvec keygen FILE                   writes another, for NUVEC_DISTRIBUTED_KEY_FILE
+  nuvec keygen                        prints a key, for NUVEC_DISTRIBUTED_KEY
+
+Only you can read the file. Its folder is made if need be, and an existing file is never replaced.
 """
 
 import argparse
+import contextlib
 import os
 import secrets
 import sys
 
 from nuvec.cli.arguments import UsageError
+from nuvec.config import keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,19 +25,22 @@ def run(args: argparse.Namespace) -> int:
     if args.file in (None, "-"):
         print(new_key())
         return 0
+    path = os.path.abspath(os.path.expanduser(args.file))
     try:
-        _create_private(args.file, new_key() + "\n")
+        with contextlib.suppress(FileExistsError):  # If that is no folder, the next line says so.
+            os.makedirs(os.path.dirname(path), mode=0o700)
+        _create_private(path, new_key() + "\n")
     except FileExistsError:
         raise UsageError(
             f"{args.file} already exists. Remove it first, or choose another name.", status=1
         ) from None
     except OSError as error:
         raise UsageError(f"cannot write {args.file!r}: {error.strerror}", status=1) from None
-    print(
-        f"Wrote a new key to {args.file}. Copy it to every machine, "
-        "and set NUVEC_DISTRIBUTED_KEY_FILE to its path.",
-        file=sys.stderr,
-    )
+    if path == os.path.abspath(os.path.expanduser(keys.USER_FILE)):
+        advice = f"Copy it to {keys.USER_FILE} on every machine."
+    else:
+        advice = f"Copy it to every machine, and set {keys.KEY_FILE} to its path."
+    print(f"Wrote a new key to {args.file}. {advice}", file=sys.stderr)
     return 0
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from nuvec.config import environment, hostfile, options
+from nuvec.config import environment, hostfile, keys
 
 _PREFIX = "nuvec-job-"
 
@@ -35,7 +35,7 @@ def announced(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[
     """Let `find` give the job of a rank with these variables, until the block ends."""
     addresses = [each for host in hostfile.load(variables[environment.HOSTFILE]) for each in host]
     shown = shlex.join(command).encode(errors="replace").decode()
-    job = Job(os.getpid(), shown, addresses, variables.get(options.KEY))
+    job = Job(os.getpid(), shown, addresses, variables.get(keys.KEY))
     descriptor, path = tempfile.mkstemp(prefix=_PREFIX)
     with open(descriptor, "wb") as file:
         try:

@@ -5,16 +5,18 @@ on this machine. The exit status is 0 if all ranks are well, and 1 otherwise.
 """
 
 import argparse
+import contextlib
+import dataclasses
 import json
 import os
 import textwrap
 from collections.abc import Iterator
 
-from nuvec import NuvecError, Options, wait
+from nuvec import AuthenticationError, NuvecError, Options, wait
 from nuvec._internal import RankStatus, Status, status_at
 from nuvec.cli import running_jobs
 from nuvec.cli.arguments import UsageError, positive_int
-from nuvec.config import environment, hostfile, variables
+from nuvec.config import environment, hostfile, keys, variables
 from nuvec.config.addresses import Address
 from nuvec.config.textfile import located
 
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        status = wait(status_at(*_target(args)))
+        status = _ask(*_target(args))
     except (NuvecError, UsageError) as error:
         summary = str(error)
         status = Status(
@@ -40,6 +42,17 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError("\n".join(map(_escaped, summary.split("\n"))), 1) from None
     print(json.dumps(status, indent=2) if args.json else "\n".join(map(_escaped, _lines(status))))
     return 0 if status["well"] else 1
+
+
+def _ask(addresses: list[Address], options: Options, met_at: list[Address]) -> Status:
+    try:
+        return wait(status_at(addresses, options, met_at))
+    except AuthenticationError:
+        # The user's key file cannot be unset, and the job may not have read it.
+        if options.key and not variables.first_set(keys.KEY, keys.KEY_FILE):
+            with contextlib.suppress(NuvecError):
+                return wait(status_at(addresses, dataclasses.replace(options, key=None), met_at))
+        raise
 
 
 def _target(args: argparse.Namespace) -> tuple[list[Address], Options, list[Address]]:

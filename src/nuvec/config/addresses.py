@@ -60,6 +60,11 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
+    def is_numeric(self) -> bool:
+        """Whether the host is an IP address, not a name."""
+        return _ip(self.host) is not None
+
+    @property
     def is_loopback(self) -> bool:
         """Whether the host is loopback by its spelling alone."""
         if ip := _ip(self.host):
@@ -76,7 +81,7 @@ class Address:
     def is_wildcard(self) -> bool:
         """Whether the host stands for every interface: `0.0.0.0` or `::`."""
         ip = _ip(self.host)
-        return ip is not None and ip.is_unspecified
+        return ip is not None and (getattr(ip, "ipv4_mapped", None) or ip).is_unspecified
 
 
 def checked_host(text: str) -> str:

@@ -17,8 +17,8 @@ from nuvec.config.options import (
     TRACE,
     Backend,
     Options,
-    fields_from_variables,
     given,
+    with_environment,
 )
 from nuvec.config.textfile import located
 from nuvec.errors import ConfigError
@@ -99,7 +99,7 @@ def resolve_options(options: Options | None, last_read: dict[str, object] | None
     elif not isinstance(options, Options):
         raise TypeError(f"options must be a nuvec.Options, not a {type(options).__name__}")
     chosen = {name: getattr(options, name) for name in given(options)}
-    return Options(**chosen, **fields_from_variables(given(options), last_read))
+    return Options(**with_environment(chosen, last_read))
 
 
 def describe(backend: Backend, *, strict: bool, last_read: dict[str, object]) -> Setup | None:

@@ -9,8 +9,9 @@ import warnings
 from dataclasses import InitVar, dataclass
 from typing import Any, Literal, Self, TypeAlias, get_args
 
-from nuvec.config import descriptors, variables
+from nuvec.config import descriptors, keys, variables
 from nuvec.config.addresses import Address
+from nuvec.config.keys import KEY, KEY_FILE
 from nuvec.config.textfile import located
 from nuvec.errors import ConfigError
 
@@ -22,8 +23,7 @@ SHORTEST_SAFE_KEY = 16
 TIMEOUT = "NUVEC_DISTRIBUTED_TIMEOUT"
 FORM_TIMEOUT = "NUVEC_DISTRIBUTED_FORM_TIMEOUT"
 ADVERTISE = "NUVEC_DISTRIBUTED_ADVERTISE"
-KEY = "NUVEC_DISTRIBUTED_KEY"
-KEY_FILE = "NUVEC_DISTRIBUTED_KEY_FILE"
+INSECURE = "NUVEC_DISTRIBUTED_INSECURE"
 ENGINE = "NUVEC_DISTRIBUTED_ENGINE"
 WIRE = "NUVEC_DISTRIBUTED_WIRE"
 ENCRYPT = "NUVEC_DISTRIBUTED_ENCRYPT"
@@ -36,6 +36,7 @@ OPTION_VARIABLES = (
     FORM_TIMEOUT,
     KEY,
     KEY_FILE,
+    INSECURE,
     ENGINE,
     WIRE,
     ENCRYPT,
@@ -47,6 +48,11 @@ OPTION_VARIABLES = (
 )
 
 TRACE = "NUVEC_DISTRIBUTED_TRACE"  # for the whole process, so it is no field of `Options`
+
+HOW_TO_GET_A_KEY = (
+    f"Run `nuvec keygen {keys.USER_FILE}`, and copy that file to every machine, or give every rank "
+    f"the same {KEY} or {KEY_FILE}. init_with reads those only if it is given Options.from_env()."
+)
 
 
 class Backend(enum.StrEnum):
@@ -80,6 +86,7 @@ _DEFAULTS: dict[str, Any] = {
     "min_size": _Default(None),
     "shared_memory": _Default(True),
     "extra_links": _Default(True),
+    "insecure": _Default(False),
 }
 
 
@@ -93,7 +100,7 @@ class Options:
     In `init_backend`, a field that is not given here comes from the environment.
 
     timeout:       seconds that a peer may be silent
-    key:           the shared secret of every connection
+    key:           the shared secret of every connection; with none, a rank keeps to loopback
     op_timeout:    seconds that a call may wait, unless it has a `timeout=` of its own
     engine:        "native" (C), "stream" (Python), or "auto" for the first that will do
     wire:          "nuvec", or "mlx" to share a ring with unmodified MLX ranks
@@ -104,6 +111,7 @@ class Options:
     min_size:      go on without lost ranks, while at least this many and a quorum are left
     shared_memory: use it in place of TCP with ranks on this host, unless links are encrypted
     extra_links:   let a TCP ring dial ranks that are not neighbours, for quicker small collectives
+    insecure:      go beyond loopback with no key, so that whoever can reach a rank can join
     """
 
     timeout: float
@@ -118,6 +126,7 @@ class Options:
     min_size: int | None
     shared_memory: bool
     extra_links: bool
+    insecure: bool
     # `dataclasses.replace` passes every field, and through this also the original. A field that
     # was left out there stays left out, so the copy still takes the environment's key, say.
     _original: InitVar["Options | None"] = _ITSELF
@@ -137,6 +146,7 @@ class Options:
         min_size: int | None = _DEFAULTS["min_size"],
         shared_memory: bool = _DEFAULTS["shared_memory"],
         extra_links: bool = _DEFAULTS["extra_links"],
+        insecure: bool = _DEFAULTS["insecure"],
         _original: "Options | None" = None,
     ) -> None:
         arguments = {
@@ -152,6 +162,7 @@ class Options:
             "min_size": min_size,
             "shared_memory": shared_memory,
             "extra_links": extra_links,
+            "insecure": insecure,
         }
         chosen = frozenset(
             name for name, argument in arguments.items() if _is_given(name, argument, _original)
@@ -167,8 +178,8 @@ class Options:
 
     @classmethod
     def from_env(cls) -> Self:
-        """The options that the `NUVEC_DISTRIBUTED_*` variables describe."""
-        return cls(**fields_from_variables(skip=frozenset(), last_read=None))
+        """The options that the `NUVEC_DISTRIBUTED_*` variables and the user's key file give."""
+        return cls(**with_environment({}, last_read=None))
 
     def __repr__(self) -> str:
         key = None if self.key is None else "<hidden>"
@@ -178,7 +189,7 @@ class Options:
             f"engine={self.engine!r}, wire={self.wire!r}, encrypt={self.encrypt}, "
             f"form_timeout={self.form_timeout}, invariant={self.invariant}, "
             f"min_size={self.min_size}, shared_memory={self.shared_memory}, "
-            f"extra_links={self.extra_links})"
+            f"extra_links={self.extra_links}, insecure={self.insecure})"
         )
 
 
@@ -199,43 +210,42 @@ def key_bytes(options: Options) -> bytes | None:
     return _encoded(options.key) if isinstance(options.key, str) else options.key
 
 
-def fields_from_variables(
-    skip: frozenset[str], last_read: dict[str, object] | None
-) -> dict[str, Any]:
-    """Arguments for `Options` from the variables that are set. Those of `skip` are not read."""
-    fields: dict[str, Any] = {}
-    if "timeout" not in skip and TIMEOUT in os.environ:
+def keeps_to_loopback(options: Options) -> bool:
+    """Whether a rank must neither listen on nor dial any other address."""
+    return options.key is None and not options.insecure and options.wire != "mlx"
+
+
+def with_environment(chosen: dict[str, Any], last_read: dict[str, object] | None) -> dict[str, Any]:
+    """Arguments for `Options`: `chosen`, whose variables are not read, and what else is set."""
+    fields = dict(chosen)
+    if "timeout" not in chosen and TIMEOUT in os.environ:
         fields["timeout"] = variables.seconds(TIMEOUT)
-    if "form_timeout" not in skip and FORM_TIMEOUT in os.environ:
+    if "form_timeout" not in chosen and FORM_TIMEOUT in os.environ:
         fields["form_timeout"] = variables.seconds(FORM_TIMEOUT)
-    if "advertise" not in skip and ADVERTISE in os.environ:
+    if "advertise" not in chosen and ADVERTISE in os.environ:
         fields["advertise"] = _advertised(ADVERTISE, os.environ[ADVERTISE])
-    if "key" not in skip and variables.first_set(KEY, KEY_FILE):
-        fields["key"] = _key_from_variables(last_read)
-    if "engine" not in skip and ENGINE in os.environ:
+    if "engine" not in chosen and ENGINE in os.environ:
         fields["engine"] = variables.choice(ENGINE, get_args(Engine))
-    if "wire" not in skip and WIRE in os.environ:
+    if "wire" not in chosen and WIRE in os.environ:
         fields["wire"] = variables.choice(WIRE, get_args(Wire))
     for name, variable in (
+        ("insecure", INSECURE),
         ("encrypt", ENCRYPT),
         ("invariant", INVARIANT),
         ("shared_memory", SHARED_MEMORY),
         ("extra_links", EXTRA_LINKS),
     ):
-        if name not in skip and variable in os.environ:
+        if name not in chosen and variable in os.environ:
             fields[name] = variables.flag(variable)
-    if "min_size" not in skip and MIN_SIZE in os.environ:
+    if "min_size" not in chosen and MIN_SIZE in os.environ:
         fields["min_size"] = _min_size(variables.whole_number(MIN_SIZE), MIN_SIZE)
+    if "key" not in chosen:
+        key = keys.from_variables(last_read)
+        if key is None and fields.get("wire") != "mlx":
+            key = keys.from_user_file(last_read)
+        if key is not None:
+            fields["key"] = key
     return fields
-
-
-def _key_from_variables(last_read: dict[str, object] | None) -> str:
-    if KEY_FILE not in os.environ:
-        return variables.key(KEY)
-    key = variables.key_from_file(KEY_FILE, last_read)
-    if KEY in os.environ and variables.key(KEY) != key:
-        raise ConfigError(f"{KEY} and {KEY_FILE} give different keys. Unset one of them.")
-    return key
 
 
 def check_complete(options: Options) -> None:
@@ -269,10 +279,7 @@ def check_complete(options: Options) -> None:
 
 def _check_encryption(options: Options) -> None:
     if options.key is None:
-        raise ConfigError(
-            "encrypt=True needs a key. Make one with `nuvec keygen`, and give it to every rank in "
-            f"{KEY}, {KEY_FILE} or Options(key=...)."
-        )
+        raise ConfigError(f"encrypt=True needs a key. {HOW_TO_GET_A_KEY}")
     with descriptors.limit_named("look for the cryptography package"):
         found = importlib.util.find_spec("cryptography")
     if found is None:

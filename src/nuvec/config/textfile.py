@@ -60,9 +60,14 @@ def normalised(text: str) -> str:
     return re.sub(r"\r{1,2}\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
 
 
+def visible(text: str) -> str:
+    """`text` without white space or zero-width characters."""
+    return _INVISIBLE.sub("", normalised(text)).replace("\n", "")
+
+
 def is_blank(text: str) -> bool:
     """Whether `text` holds nothing that can be seen."""
-    return not _INVISIBLE.sub("", normalised(text)).strip()
+    return not visible(text)
 
 
 def parse_json(text: str) -> object:

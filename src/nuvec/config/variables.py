@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Sequence
 
-from nuvec.config import textfile
 from nuvec.errors import ConfigError
 
 _TRUE = ("1", "true", "yes", "on")
@@ -62,27 +61,3 @@ def path(name: str) -> str:
     if not value:
         raise ConfigError(f"{name} is set but empty. Set it to a file's path, or unset it.")
     return value
-
-
-def key(name: str) -> str:
-    """A key given in the variable itself."""
-    with textfile.located(name):
-        return _trimmed_key(os.environ[name])
-
-
-def key_from_file(name: str, last_read: dict[str, object] | None) -> str:
-    """A key in the file that the variable names."""
-    file = path(name)
-    # The key itself, put in the wrong variable, must not end up in a log.
-    is_key = re.fullmatch(r"[\w=+-]{32,}", file) and not os.path.exists(file)
-    with textfile.located(f"{name} (which seems to hold a key)" if is_key else shown(name)):
-        return _trimmed_key(textfile.read(file, last_read))
-
-
-def _trimmed_key(text: str) -> str:
-    # Variables are trimmed like files: `KEY=$(cat file)` keeps a byte-order mark and a CR.
-    if textfile.is_blank(text):
-        raise ConfigError(
-            "the key is empty. Make one with `nuvec keygen`, or unset the variable to use none."
-        )
-    return textfile.normalised(text).strip()

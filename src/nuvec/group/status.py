@@ -8,6 +8,7 @@ import anyio
 from msgspec.structs import replace
 
 from nuvec.config.addresses import Address
+from nuvec.config.keys import KEY, KEY_FILE, USER_FILE
 from nuvec.config.options import Options
 from nuvec.errors import AuthenticationError, ConfigError, NoRouteError
 from nuvec.net import service, sockets
@@ -104,7 +105,7 @@ class _Inspection:
         try:
             answer = await ask(address, self._options, self._question, address in self._met_at)
             terms, _ = self._answers[address] = answer
-        except (OSError, handshake.HandshakeError) as error:
+        except (OSError, ConfigError, handshake.HandshakeError) as error:
             self._problems[address] = error
         else:
             self._gathering -= self._gatherers[terms.job] is terms
@@ -132,10 +133,12 @@ class _Inspection:
 
     def _error(self) -> Exception:
         for address, problem in self._problems.items():
+            if isinstance(problem, ConfigError):
+                return problem
             if isinstance(problem, handshake.Unproven):
                 return AuthenticationError(
-                    f"the rank at {address} and this command do not have the same key. Set the "
-                    "job's NUVEC_DISTRIBUTED_KEY or NUVEC_DISTRIBUTED_KEY_FILE, if it has one."
+                    f"the rank at {address} and this command do not have the same key. Copy the "
+                    f"job's {USER_FILE}, or set its {KEY} or {KEY_FILE}."
                 )
         reasons = [f"{address}: {_reason(problem)}" for address, problem in self._problems.items()]
         more = "; and so on" * (len(reasons) > 8)

@@ -93,7 +93,7 @@ class Dialler:
     ) -> tuple[Stream, Terms, Memory | None]:
         if not self._last_error:
             self._report(address, "no answer")
-        stream: Stream = await sockets.connect(address, timeout)
+        stream: Stream = await sockets.connect(address, self._options, timeout)
         try:
             self._accepted_at = address
             with anyio.move_on_after(_ANSWER_TIMEOUT):

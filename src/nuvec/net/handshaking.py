@@ -1,6 +1,5 @@
 """Running a handshake on a stream, and the advice that diallers and listeners both give."""
 
-import warnings
 from collections.abc import Callable
 
 import anyio
@@ -15,10 +14,6 @@ _AFTER_BEING_REFUSED = 0.8
 
 MLX_HINT = (
     'If that is a plain MLX rank, give the nuvec ranks wire="mlx" (NUVEC_DISTRIBUTED_WIRE=mlx).'
-)
-_MAKE_A_KEY = (
-    "Make one with `nuvec keygen`, and give it to every rank in NUVEC_DISTRIBUTED_KEY or "
-    "NUVEC_DISTRIBUTED_KEY_FILE."
 )
 
 
@@ -43,13 +38,3 @@ async def shake_hands(
     except NoCommonVersion:
         await anyio.sleep(_AFTER_BEING_REFUSED)
         raise
-
-
-def warn_of_no_key(advice: str = _MAKE_A_KEY) -> None:
-    # With stacklevel=1 every call has the same source line, so Python shows the warning once.
-    warnings.warn(
-        "nuvec is using an address other than loopback with no key, so anyone who can reach it "
-        f"can join the group. {advice}",
-        RuntimeWarning,
-        stacklevel=1,
-    )

@@ -13,9 +13,9 @@ from anyio.abc import TaskGroup
 
 from nuvec.config import descriptors
 from nuvec.config.addresses import Address
-from nuvec.config.options import Options, key_bytes
-from nuvec.net import service, shared_memory, sockets, tls
-from nuvec.net.handshaking import MLX_HINT, shake_hands, warn_of_no_key
+from nuvec.config.options import Options, keeps_to_loopback, key_bytes
+from nuvec.net import names, service, shared_memory, sockets, tls
+from nuvec.net.handshaking import MLX_HINT, shake_hands
 from nuvec.net.network import Surveyor, no_group
 from nuvec.net.pending import PendingLink, connections_of
 from nuvec.net.shared_memory import Memory
@@ -91,6 +91,7 @@ class Listener:
         self._lease: Lease | None = None
         self._status_while_forming = status_handlers(handlers.terms, no_group)
         self._refusals = _Refusals()
+        self._only_here = ""  # for a rank that others may be dialling by its name, in vain
         self._scope = anyio.CancelScope()
         self.closed = False
 
@@ -99,15 +100,16 @@ class Listener:
         if self._options.encrypt:
             self._certificate = tls.Certificate(self._options)
         if not self._sockets:
-            terms = self._handlers.terms
+            rank = self._handlers.terms.rank
             for address in addresses:
-                self._sockets += await sockets.listen(
-                    address, terms.rank, keyed=terms.keyed, peers=peers
-                )
+                self._sockets += await sockets.listen(address, rank, self._options, peers)
+                if keeps_to_loopback(self._options) and not address.is_loopback:
+                    self._only_here = (
+                        f"Rank {rank} has no key, so it takes {address.host} for loopback, where "
+                        "no other machine can reach it."
+                    )
         for sock in self._sockets:
-            sockets.adopt(sock)
-        if sockets.exposed(self._sockets) and not self._handlers.terms.keyed:
-            warn_of_no_key()
+            sockets.adopt(sock, self._options)
         service.spawn(self._serve())
 
     def hand_over(self, handlers: Handlers) -> None:
@@ -127,7 +129,7 @@ class Listener:
         self._drop_partial()
 
     @property
-    def endpoints(self) -> list[sockets.Endpoint]:
+    def endpoints(self) -> list[names.Endpoint]:
         return [(sock.family, sock.getsockname()) for sock in self._sockets]
 
     @property
@@ -148,7 +150,7 @@ class Listener:
             if stream not in self._said_hello:
                 rank = self._handlers.terms.rank
                 return f"A client at {source} dialled rank {rank}, but said nothing. {MLX_HINT}"
-        return ""
+        return self._only_here
 
     async def _serve(self) -> None:
         try:

@@ -1,7 +1,18 @@
-"""What gets in the way of a connection on macOS, as sentences to add to an error."""
+"""What gets in the way of a connection on macOS: ports that seem free, and advice for errors."""
 
 import errno
+import ipaddress
+import socket
 import sys
+import time
+from typing import Any
+
+try:
+    from nuvec import _native
+except ImportError:
+    _IS_BUILT = False
+else:
+    _IS_BUILT = True
 
 AIRPLAY_PORTS = (5000, 7000)
 ALLOW_LOCAL_NETWORK = (
@@ -12,6 +23,51 @@ ALLOW_LOCAL_NETWORK = (
 
 def is_this_machine() -> bool:
     return sys.platform == "darwin"
+
+
+def bind_alone(sock: socket.socket, sockaddr: tuple[Any, ...]) -> None:
+    """Bind with SO_REUSEADDR as Linux does: past old connections, but not beside a listener.
+
+    With that option, macOS refuses only the very address that another socket has. A specific one
+    would take callers from a wildcard listener on its port, and a wildcard would lose them.
+    """
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    try:
+        sock.bind(sockaddr)
+        return
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        if any(_is_held(host, sockaddr[1]) for host in _overlapping(sockaddr[0])):
+            raise
+    finally:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind(sockaddr)
+
+
+def _overlapping(host: str) -> list[str]:
+    """The other addresses at which a listener would share callers with one at `host`."""
+    if host not in ("0.0.0.0", "::"):
+        return ["0.0.0.0" if "." in host else "::"]
+    hosts = ["127.0.0.1", *(["0.0.0.0", "::1"] if host == "::" else [])]
+    if _IS_BUILT:
+        hosts += [str(ipaddress.IPv4Address(ip)) for ip, _ in _native.ipv4_interfaces()]
+    return hosts
+
+
+def _is_held(host: str, port: int) -> bool:
+    """Asked by binding, since a listener that is dialled may take the caller for its peer."""
+    for pause in (0, 0.002, 0.01):  # Another rank may be asking the same.
+        time.sleep(pause)
+        try:
+            with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((host, port))
+            return False
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                return False
+    return True
 
 
 def local_network_advice(error: OSError) -> str:

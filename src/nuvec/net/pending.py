@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from nuvec.net.names import host_of
 from nuvec.net.network import Link
 from nuvec.net.shared_memory import Memory
-from nuvec.net.sockets import host_of
 from nuvec.net.stream import Stream
 from nuvec.wire.handshake import Purpose, Terms
 

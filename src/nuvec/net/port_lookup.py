@@ -13,7 +13,9 @@ import anyio
 import anyio.lowlevel
 
 from nuvec.config.addresses import Address
-from nuvec.net import sockets
+from nuvec.config.options import Options
+from nuvec.errors import ConfigError
+from nuvec.net import loopback, names, sockets
 from nuvec.net.stream import PlainStream, close_socket, wait_readable
 
 _MAGIC = b"nuvec status port?"
@@ -34,19 +36,19 @@ async def answer(sock: socket.socket, port: int) -> None:
         await anyio.lowlevel.checkpoint()
 
 
-async def connect(address: Address) -> PlainStream:
-    """To the port that rank 0 names, or else to `address` itself. Raises `OSError`.
+async def connect(address: Address, options: Options) -> PlainStream:
+    """To the port that rank 0 names, or else to `address` itself. Raises as `sockets.connect`.
 
     The question comes first, so as not to disturb another program that has the TCP port.
     """
     lookup, stream = _Lookup(address), None
-    endpoints = await sockets.resolve(address)
+    endpoints = await loopback.to_dial(address, options)
 
     async def dial_if_unanswered() -> None:
         nonlocal stream
         await anyio.sleep(_RETRY_SECONDS)
-        with contextlib.suppress(OSError):
-            stream = await sockets.connect(address)
+        with contextlib.suppress(OSError, ConfigError):
+            stream = await sockets.connect(address, options)
             tasks.cancel_scope.cancel()
 
     try:
@@ -58,7 +60,7 @@ async def connect(address: Address) -> PlainStream:
         if stream:
             stream.close()
         raise
-    return stream or await sockets.connect(lookup.found)
+    return stream or await sockets.connect(lookup.found, options)
 
 
 class _Lookup:
@@ -66,13 +68,13 @@ class _Lookup:
         self.found = address
         self._nonce = secrets.token_bytes(_NONCE_BYTES)
 
-    async def run(self, endpoints: list[sockets.Endpoint]) -> None:
+    async def run(self, endpoints: list[names.Endpoint]) -> None:
         """Until one of them answers, or all have refused."""
         async with anyio.create_task_group() as self._tasks:
             for endpoint in endpoints:
                 self._tasks.start_soon(self._ask_at, endpoint)
 
-    async def _ask_at(self, endpoint: sockets.Endpoint) -> None:
+    async def _ask_at(self, endpoint: names.Endpoint) -> None:
         # Only a connected socket hears a refusal, and only another hears a machine that answers
         # from a second address of its own.
         async with anyio.create_task_group() as tasks:
@@ -80,8 +82,8 @@ class _Lookup:
             await self._ask(endpoint, True)
             tasks.cancel_scope.cancel()
 
-    async def _ask(self, endpoint: sockets.Endpoint, connected: bool) -> None:
-        family, sockaddr = sockets.to_dial(endpoint)
+    async def _ask(self, endpoint: names.Endpoint, connected: bool) -> None:
+        family, sockaddr = endpoint
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             sock = sockets.datagram_socket(family)
             stack.callback(close_socket, sock)
@@ -93,7 +95,7 @@ class _Lookup:
                 else:
                     sock.sendto(_MAGIC + self._nonce, sockaddr)
                 with anyio.move_on_after(_RETRY_SECONDS):
-                    self.found = Address(sockets.host_of(sockaddr), await self._hear(sock))
+                    self.found = Address(names.host_of(sockaddr), await self._hear(sock))
                     self._tasks.cancel_scope.cancel()
                     return
 

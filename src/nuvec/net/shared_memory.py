@@ -26,7 +26,7 @@ from typing import Any, Protocol
 
 from nuvec import thresholds
 from nuvec.config.options import Options
-from nuvec.net.sockets import host_of
+from nuvec.net.names import host_of
 from nuvec.net.stream import Stream, own, receive_exactly
 from nuvec.wire.handshake import Terms
 

@@ -55,7 +55,7 @@ async def ask(
     terms = Terms(
         Purpose.STATUS, 0, 1, 1, options.timeout, keyed, options.encrypt, instance, control=True
     )
-    stream: Stream = await (port_lookup if look_up else sockets).connect(address)
+    stream: Stream = await (port_lookup if look_up else sockets).connect(address, options)
     try:
         agreement = await shake_hands(stream, handshake.dial(terms, key_bytes(options)))
         if agreement.peer.encrypt:

@@ -51,7 +51,7 @@ def form(request: Any) -> Formed:
         if not members or list(members) == list(range(setup.size)):
             return _from_the_job(request.group_id, options, seconds)
     ring.check(options)
-    listener, hosts = swap_addresses(request.store, rank, size, seconds, options.advertise)
+    listener, hosts = swap_addresses(request.store, rank, size, seconds, options)
     group = nuvec.wait(init_on(listener, hosts, rank, options))
     return Formed(group, group, options)
 

@@ -19,9 +19,9 @@ import msgspec
 import torch.distributed as dist
 
 from nuvec.config.addresses import Address
-from nuvec.config.options import ADVERTISE
+from nuvec.config.options import ADVERTISE, Options, keeps_to_loopback
 from nuvec.errors import ConfigError, GroupTimeoutError
-from nuvec.net import sockets
+from nuvec.net import loopback, names, service, sockets
 
 _LOOPBACK = "127.0.0.1"
 _FIRST_PAUSE_SECONDS = 0.001
@@ -33,6 +33,10 @@ class Place(msgspec.Struct, frozen=True):
     store: str = ""  # the address at which it reaches a TCP store
     machine: str = ""  # its host name, under any other store
 
+    def is_beside(self, other: "Place") -> bool:
+        """Whether they are on one machine. Its ranks may resolve its name differently."""
+        return self.machine == other.machine if self.machine else self == other
+
 
 class Entry(msgspec.Struct, frozen=True):
     nonce: str
@@ -42,12 +46,12 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 def swap_addresses(
-    store: Any, rank: int, size: int, seconds: float, advertise: str | None = None
+    store: Any, rank: int, size: int, seconds: float, options: Options
 ) -> tuple[socket.socket, list[list[Address]]]:
     """This rank's listening socket, and every rank's address."""
     keys = [f"nuvec/{each}" for each in range(size)]
     deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE_SECONDS
-    own = Entry(secrets.token_hex(16), _advertising(_own_place(store), advertise))
+    own = Entry(secrets.token_hex(16), _advertising(_own_place(store), options.advertise))
     store.set(keys[rank], msgspec.json.encode(own))
     with contextlib.ExitStack() as listening:
         while True:
@@ -57,11 +61,11 @@ def swap_addresses(
             places = [entry.place for entry in entries]
             if entries and (digest := _digest(entries)) != own.digest:
                 listening.close()
-                host = sockets.every_interface() if advertise else listening_host(places, rank)
-                listener = listening.enter_context(_listen(host, rank))
-                own = Entry(own.nonce, own.place, digest, listener.getsockname()[1])
+                place, host = _opened(places, rank, options)
+                listener = listening.enter_context(_listen(host, rank, options))
+                own = Entry(own.nonce, place, digest, listener.getsockname()[1])
                 store.set(keys[rank], msgspec.json.encode(own))
-                entries[rank], pause = own, _FIRST_PAUSE_SECONDS
+                entries[rank], places[rank], pause = own, place, _FIRST_PAUSE_SECONDS
             if entries and all(entry.digest == own.digest for entry in entries):
                 hosts = [
                     [Address(dialling_host(places, rank, peer), entry.port)]
@@ -82,8 +86,22 @@ def swap_addresses(
             pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
 
 
+def _opened(places: list[Place], rank: int, options: Options) -> tuple[Place, str]:
+    """What this rank tells the others in the end, and the host to listen on."""
+    place = places[rank]
+    if all(map(place.is_beside, places)):
+        return place, _LOOPBACK
+    if options.advertise:
+        return place, loopback.host_behind(Address(place.host, 0), options)
+    if keeps_to_loopback(options):
+        raise loopback.refusal("join ranks on other machines")
+    if place.machine:
+        place = Place(_address_of(place.machine), machine=place.machine)
+    return place, listening_host(places, rank)
+
+
 def listening_host(places: list[Place], rank: int) -> str:
-    if len(set(places)) == 1 and not places[0].store:
+    if all(map(places[0].is_beside, places)):
         return _LOOPBACK
     if places[rank].store:
         return places[rank].host
@@ -93,7 +111,8 @@ def listening_host(places: list[Place], rank: int) -> str:
 
 def dialling_host(places: list[Place], rank: int, peer: int) -> str:
     """The address at which `rank` finds `peer`."""
-    if places[peer] == places[rank] and not places[peer].store:
+    # In a job on several machines, a rank that is away from a TCP store has no loopback listener.
+    if all(map(places[peer].is_beside, places if places[peer].store else [places[rank]])):
         return _LOOPBACK
     return places[peer].host or places[rank].store or _LOOPBACK
 
@@ -107,18 +126,16 @@ def _advertising(place: Place, advertise: str | None) -> Place:
             f"{ADVERTISE} has a port, but each group that meets at torch's store needs one of its "
             "own. Give only the host, or if there is one group, set NUVEC_DISTRIBUTED_RENDEZVOUS."
         )
-    return msgspec.structs.replace(place, host=address.host)
+    return msgspec.structs.replace(place, host=address.host, machine="")
 
 
 def _own_place(store: Any) -> Place:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if not isinstance(store, dist.TCPStore):
-        name = socket.gethostname()
-        with contextlib.suppress(OSError):
-            if not sockets.is_loopback(address := socket.gethostbyname(name)):
-                return Place(address, machine=name)
-        return Place(name, machine=name)
+        return Place(socket.gethostname(), machine=socket.gethostname())
+    if names.is_own(store.host):
+        return Place("")
     problem = None
     for family, kind, _, _, target in socket.getaddrinfo(
         store.host, store.port, type=socket.SOCK_DGRAM
@@ -126,12 +143,22 @@ def _own_place(store: Any) -> Place:
         try:
             with socket.socket(family, kind) as probe:
                 probe.connect(target)  # This sends nothing, and only chooses the route.
-                own, theirs = sockets.host_of(probe.getsockname()), sockets.host_of(target)
+                own, theirs = names.host_of(probe.getsockname()), names.host_of(target)
         except OSError as error:
             problem = error
         else:
-            return Place("") if own == theirs or sockets.is_loopback(own) else Place(own, theirs)
+            return Place("") if own == theirs or names.is_loopback(own) else Place(own, theirs)
     raise ConfigError(f"this machine has no route to torch's store at {store.host}: {problem}")
+
+
+def _address_of(own_name: str) -> str:
+    """For other machines to dial. If it is not known at once, they resolve the name themselves."""
+    if not names.is_multicast(own_name):
+        found = service.in_own_thread(lambda: socket.gethostbyname(own_name), "nuvec-resolver")
+        with contextlib.suppress(OSError):
+            if not names.is_loopback(address := found.result(names.OWN_NAME_SECONDS)):
+                return address
+    return own_name
 
 
 def _decoded(data: bytes) -> Entry:
@@ -148,10 +175,10 @@ def _digest(entries: list[Entry]) -> str:
     return hashlib.sha256(" ".join(entry.nonce for entry in entries).encode()).hexdigest()
 
 
-def _listen(host: str, rank: int) -> socket.socket:
+def _listen(host: str, rank: int, options: Options) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        return sockets.bind((family, address))
+        return sockets.bind((family, address), options)
     except OSError as error:
         raise ConfigError(
             f"rank {rank} cannot listen on a free port of {host}: {sockets.explain(error)}."

@@ -287,7 +287,7 @@ class _Transcript:
         ).format(*self._peer_versions, *self._versions)
 
 
-_SAME_KEY = "Give every rank the same NUVEC_DISTRIBUTED_KEY, or Options(key=...)"
+_SAME_KEY = "Give every rank the same key: in ~/.config/nuvec/key, NUVEC_DISTRIBUTED_KEY or Options"
 _SAME_NUMBER = "two ranks claim the same number. Give each process a rank of its own"
 _KEY_COMPLAINTS: dict[int, str] = {
     Verdict.WRONG_KEY: f"has another key. {_SAME_KEY}",

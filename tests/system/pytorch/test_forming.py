@@ -2,8 +2,10 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,17 @@ import pytest
 import torch.distributed as dist
 
 import nuvec
+from nuvec.config.addresses import Address
 from nuvec.engines.emulator import Cluster
-from nuvec.net import sockets
-from nuvec.torch.store import Place, _advertising, dialling_host, listening_host, swap_addresses
+from nuvec.torch.store import (
+    Place,
+    _advertising,
+    _opened,
+    _own_place,
+    dialling_host,
+    listening_host,
+    swap_addresses,
+)
 from tests.support.forming import KEY
 from tests.support.leaks import shared_mappings
 from tests.support.processes import hostfile_text, set_variables
@@ -52,7 +62,7 @@ assert "torch" not in sys.modules
 
 def python(*arguments):
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NUVEC_DISTRIBUTED_KEY": KEY}
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": loopback}  # One machine needs no key.
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=110)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -179,7 +189,12 @@ A, B = Place("a", machine="a"), Place("192.0.2.2", machine="b")
     ("places", "listens", "dials"),
     [
         ([HERE, HERE], ["127.0.0.1"] * 2, ["127.0.0.1"] * 2),
-        ([THERE, THERE], ["192.0.2.2"] * 2, ["192.0.2.2"] * 2),
+        ([THERE, THERE], ["127.0.0.1"] * 2, ["127.0.0.1"] * 2),
+        (
+            [HERE, THERE, THERE],
+            ["0.0.0.0", "192.0.2.2", "192.0.2.2"],
+            ["192.0.2.2", "192.0.2.2", "192.0.2.1"],
+        ),
         (
             [HERE, HERE, THERE],
             ["0.0.0.0", "0.0.0.0", "192.0.2.2"],
@@ -196,10 +211,52 @@ def test_each_rank_listens_where_the_one_before_it_dials(places, listens, dials)
 
 
 def test_a_store_carries_an_advertised_host_but_no_port():
-    listener, _ = swap_addresses(dist.HashStore(), 0, 1, 10, "192.0.2.7")
-    with listener:
-        assert sockets.exposed([listener])
     places = [HERE, _advertising(THERE, "192.0.2.7")]
     assert [dialling_host(places, rank, 1 - rank) for rank in (0, 1)] == ["192.0.2.7", "192.0.2.1"]
+    _, host = _opened(places, 1, nuvec.Options(key=KEY, advertise="192.0.2.7"))
+    assert Address(host, 0).is_wildcard
     with pytest.raises(nuvec.ConfigError, match="Give only the host"):
-        swap_addresses(dist.HashStore(), 0, 1, 10, "192.0.2.7:32323")
+        swap_addresses(dist.HashStore(), 0, 1, 10, nuvec.Options(advertise="192.0.2.7:32323"))
+
+
+def on_a_machine_whose_name_hangs(name):
+    real = socket.getaddrinfo
+
+    def look_up(host, *args, **kwargs):
+        return threading.Event().wait() if host == name else real(host, *args, **kwargs)
+
+    socket.gethostname = lambda: name
+    socket.getaddrinfo = socket.gethostbyname = look_up
+
+
+@pytest.mark.parametrize("name", ["Mini.local", "mini.lan"])
+async def test_one_machine_needs_no_key_and_never_looks_up_its_name(start, tmp_path, name):
+    job = await start(2, formed=False)
+    await job.run(set_variables, {"NUVEC_DISTRIBUTED_KEY": None})
+    await job.run(on_a_machine_whose_name_hangs, name)
+    await job.run(ranks.init, "nuvec", f"file://{tmp_path}/s")
+    assert await job.run(ranks.sum_ranks) == [1, 1]
+
+
+def test_nor_does_it_if_the_store_goes_by_that_name(monkeypatch):
+    store = dist.TCPStore("localhost", 0, is_master=True)
+    monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("it looked it up"))
+    assert _own_place(store) == HERE
+
+
+@pytest.mark.parametrize(("name", "told"), [("a.local", "a.local"), ("b", "b"), ("c", "192.0.2.3")])
+def test_among_several_machines_a_name_that_is_slow_is_passed_on(monkeypatch, name, told):
+    never = threading.Event()
+
+    def look_up(host):
+        if host != "c":
+            never.wait()
+        return "192.0.2.3"
+
+    monkeypatch.setattr(socket, "gethostbyname", look_up)
+    try:
+        place, _ = _opened([Place(name, machine=name), A], 0, nuvec.Options(key=KEY))
+    finally:
+        never.set()
+    assert place.host == told

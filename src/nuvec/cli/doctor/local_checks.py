@@ -12,15 +12,15 @@ from nuvec import __version__, jaccl, ring
 from nuvec.bootstrap import rendezvous
 from nuvec.cli.doctor import macos_checks
 from nuvec.cli.doctor.report import Device, Endpoint, Engine, Report, Topology, printable
-from nuvec.config import devices, environment, launchers, variables
+from nuvec.config import devices, environment, keys, launchers, variables
 from nuvec.config.addresses import Address
 from nuvec.config.environment import JacclSetup, RendezvousSetup, RingSetup, Setup
-from nuvec.config.options import ADVERTISE, KEY, KEY_FILE, Backend, Options, check_complete
+from nuvec.config.keys import KEY, KEY_FILE, USER_FILE
+from nuvec.config.options import ADVERTISE, Backend, Options, check_complete, keeps_to_loopback
 from nuvec.engines import verbs
 from nuvec.engines.choice import choose_engine
 from nuvec.errors import ConfigError
-from nuvec.net import macos, service, shared_memory, sockets
-from nuvec.net.handshaking import warn_of_no_key
+from nuvec.net import loopback, macos, names, service, shared_memory, sockets
 
 _VARIABLES = (*environment.VARIABLES, *verbs.VARIABLES)
 _RESOLVER_TIMEOUT = 10.0
@@ -42,6 +42,8 @@ def run(report: Report, backend: Backend, *, connecting: bool) -> Job | None:
     setup = _choose_backend(report, backend, strict=connecting or backend != Backend.ANY)
     options = _read_options(report, setup)
     _list_devices(report, setup)
+    if options and options.key is not None:
+        report.key = variables.first_set(KEY_FILE, KEY) or USER_FILE
     if setup is None:
         return None
     report.topology = _topology(setup)
@@ -49,12 +51,15 @@ def run(report: Report, backend: Backend, *, connecting: bool) -> Job | None:
         _check_hostfile(report, setup)
     if options and options.advertise and not isinstance(setup, RendezvousSetup):
         report.add_warning(f"{ADVERTISE} is set, but counts only under a rendezvous.")
+    is_open = options and options.key is None and not keeps_to_loopback(options)
+    if is_open and setup.size > 1 and not all(each.is_loopback for each in _addresses(setup)):
+        report.add_warning("this job has no key, so whoever can reach a rank can join it.")
     if setup.size > 1 and macos.is_this_machine():
         for warning in macos_checks.warnings_for(_addresses(setup)):
             report.add_warning(warning)
     # With --connect, forming checks the addresses, and a neighbour might dial a trial listener.
     if setup.size > 1 and not (connecting and options):
-        service.spawn(_check_addresses(report, setup, options)).result()
+        service.spawn(_check_addresses(report, setup, options or _key_alone())).result()
     return Job(setup, options) if options else None
 
 
@@ -196,45 +201,52 @@ def _check_hostfile(report: Report, setup: RingSetup) -> None:
         )
 
 
-async def _check_addresses(report: Report, setup: Setup, options: Options | None) -> None:
+def _key_alone() -> Options:
+    """For checking addresses though some other setting is wrong."""
+    try:
+        return Options(key=keys.from_variables(None) or keys.from_user_file(None))
+    except ConfigError:
+        return Options()
+
+
+async def _check_addresses(report: Report, setup: Setup, options: Options) -> None:
     if isinstance(setup, RingSetup):
         peer = (setup.rank + 1) % setup.size
         own, dialled = setup.hosts[setup.rank], setup.hosts[peer]
     else:
         peer = 0
         own, dialled = ([], _addresses(setup)) if setup.rank else (_addresses(setup), [])
-        if isinstance(setup, RendezvousSetup) and options and options.advertise:
-            ports = {
-                address.port for address in (*own, Address.parse_advertised(options.advertise))
+        if isinstance(setup, RendezvousSetup) and options.advertise:
+            behind = {
+                Address(loopback.host_behind(address, options), address.port)
+                for address in (*own, Address.parse_advertised(options.advertise))
             }
-            own = [Address(sockets.every_interface(), port) for port in sorted(ports) if port]
+            own = sorted((address for address in behind if address.port), key=lambda a: a.port)
     for use, addresses in (("listen", own), ("dial", dialled)):
         for address in addresses:
             try:
                 with anyio.fail_after(_RESOLVER_TIMEOUT):
                     if use == "listen":
-                        await _try_listening(address, setup.rank, options)
+                        sockets.close_all(await sockets.listen(address, setup.rank, options))
                     else:
-                        await sockets.resolve(address)
+                        await loopback.to_dial(address, options)
             except (ConfigError, OSError) as error:
                 whose = setup.rank if use == "listen" else peer
                 report.add_problem(_explained(error, address, whose))
                 report.addresses.append(Endpoint(str(address), use, False))
             else:
                 report.addresses.append(Endpoint(str(address), use, True))
-
-
-async def _try_listening(address: Address, rank: int, options: Options | None) -> None:
-    listeners = await sockets.listen(address, rank, keyed=bool(options and options.key))
-    if options and options.key is None and options.wire != "mlx" and sockets.exposed(listeners):
-        warn_of_no_key()
-    sockets.close_all(listeners)
+    if all(endpoint.ok for endpoint in report.addresses):
+        try:
+            await loopback.check_job(_addresses(setup), options, isinstance(setup, RendezvousSetup))
+        except ConfigError as error:
+            report.add_problem(error)
 
 
 def _explained(error: ConfigError | OSError, address: Address, rank: int) -> str:
     if isinstance(error, ConfigError):
         return str(error)
-    if isinstance(error, sockets.ZoneError):
+    if isinstance(error, names.ZoneError):
         return f"rank {rank}'s address, {address}, cannot be dialled: {error}."
     return (
         f"the name in rank {rank}'s address, {address}, does not resolve here "

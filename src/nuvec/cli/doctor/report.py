@@ -30,7 +30,7 @@ class Topology:
 @dataclass(frozen=True)
 class Endpoint:
     address: str
-    use: str  # "listen": can it be bound? "dial": does it resolve?
+    use: str  # "listen": can it be bound? "dial": does it resolve, to an allowed address?
     ok: bool
 
 
@@ -65,6 +65,7 @@ class Report:
     engine: Engine | None = None
     why_no_shared_memory: str | None = None
     variables: dict[str, str] = field(default_factory=dict)
+    key: str | None = None  # the variable or the file that it comes from
     backend: str | None = None
     why: str = ""
     topology: Topology | None = None

@@ -8,7 +8,7 @@ _ENDPOINT_STATES = {
     ("listen", True): "can be bound",
     ("listen", False): "CANNOT be bound",
     ("dial", True): "is to be dialled (not tried)",
-    ("dial", False): "does NOT resolve",
+    ("dial", False): "CANNOT be dialled",
 }
 
 
@@ -20,6 +20,7 @@ def of_local_checks(report: Report) -> str:
         "engine": [f"{engine.name}, {engine.kernels} kernels ({engine.why})"] if engine else [],
         "this host": [_same_host(report.why_no_shared_memory)],
         "variables": [f"{name}={value!r}" for name, value in report.variables.items()] or ["none"],
+        "key": [f"from {report.key}" if report.key else "none"],
         "backend": [f"{report.backend or 'none'}: {report.why}"],
         "topology": _topology(report.topology) if report.topology else [],
         "addresses": [_endpoint(endpoint) for endpoint in report.addresses],
