@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 
 import nuvec
+from nuvec.protocol import causes
 from scripts.chaos.tally import Tally
 from scripts.chaos.workload import LEAVE, Report, play, retire
 from tests.support.cuts import Detour
@@ -56,7 +57,7 @@ async def run_job(nursery: Nursery, seed: str, faults: int, timeout: float, tall
                 notes = "".join(getattr(error, "__notes__", ()))
                 tally.add_problem(problem, f"{here}: {type(error).__name__}: {error}\n{notes}")
                 return
-            _judge(round_, size, struck_at, reports, timeout, tally, here)
+            _judge(round_, size, struck_at, reports, tally, here)
             if output := "".join(process.output for process in job):
                 tally.add_problem("crash", f"{here}: a rank printed\n{output}")
                 return
@@ -110,12 +111,10 @@ def _judge(
     size: int,
     struck_at: float,
     reports: dict[int, Report],
-    timeout: float,
     tally: Tally,
     here: str,
 ) -> None:
     slowest = 0.0
-    flush_ran_out = any(report.longest_close >= timeout for report in reports.values())
     for rank, report in reports.items():
         tally.checked += report.checked
         tally.cancelled += report.cancelled
@@ -123,8 +122,8 @@ def _judge(
             tally.add_problem("wrong result", f"{here}: rank {rank}: {wrong}")
         if (report.raised_at or report.ended_at) < struck_at:
             tally.add_problem("false alarm", f"{here}: rank {rank}: {report.raised!r}")
-        for error in _blames(report, round_, flush_ran_out):
-            if not _is_fair(error, round_, rank, size):
+        for error, part in (report.verdict, None), (report.raised, report.part):
+            if error and not _is_fair(error, part, round_, rank, size):
                 tally.add_problem("wrong blame", f"{here}: rank {rank}: {error!r}")
                 break
         if round_.detour or rank != round_.rank:
@@ -132,27 +131,21 @@ def _judge(
     tally.add_fault(round_.kind, slowest, here)
 
 
-def _blames(report: Report, round_: _Round, flush_ran_out: bool) -> list[nuvec.NuvecError]:
-    # A dial to a rank that is already lost may give up before the verdict comes.
-    excused = isinstance(report.raised, nuvec.NoRouteError)
-    # A split group names the first of its own ranks to leave, by its own numbers.
-    excused |= report.in_a_part and round_.kind == "leave"
-    # A rank that closes one gives up its last call after the timeout, which may be a moment before
-    # the rank that held that call up is named.
-    excused |= report.in_a_part and flush_ran_out and "has left the group" in str(report.raised)
-    return [error for error in (report.verdict, None if excused else report.raised) if error]
-
-
-def _is_fair(error: nuvec.NuvecError, round_: _Round, rank: int, size: int) -> bool:
+def _is_fair(
+    error: nuvec.NuvecError, part: list[int] | None, round_: _Round, rank: int, size: int
+) -> bool:
+    """`part` has the ranks of the split group that the error came from, if it did."""
     if round_.kind == "leave" and rank == round_.rank:
-        # A send that it still flushes may find its receiver gone by then.
-        return isinstance(error, nuvec.GroupClosedError) or "has left the group" in str(error)
+        return isinstance(error, nuvec.GroupClosedError)
     if round_.kind == "leave" and isinstance(error, nuvec.AbortedError):
         # A rank that heard the goodbye first gave up its block, and that news may overtake it.
         return bool(re.search(rf"PeerLostError: rank {round_.rank} \(.*?\) has left", str(error)))
     if not isinstance(error, nuvec.PeerLostError):
         return False
+    blamed = error.ranks
+    if part and causes.INHERITED not in str(error):
+        blamed = tuple(part[each] for each in blamed)
     if round_.detour:
         # With no third rank to ask, a relay that is cut looks just like a peer that is.
-        return error.ranks == ((1 - rank,) if size == 2 else round_.detour.ends)
-    return error.ranks == (round_.rank,)
+        return blamed == ((1 - rank,) if size == 2 else round_.detour.ends)
+    return blamed == (round_.rank,)

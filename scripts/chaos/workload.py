@@ -51,8 +51,7 @@ class Report:
     wrong: list[str] = field(default_factory=list)
     raised: nuvec.NuvecError | None = None  # by a call
     raised_at: float = 0.0
-    in_a_part: bool = False  # that call was on a split group
-    longest_close: float = 0.0  # of a split group
+    part: list[int] | None = None  # if that call was on a split group, its ranks
     verdict: nuvec.NuvecError | None = None  # the group's
     ended_at: float = 0.0
 
@@ -241,11 +240,9 @@ class Player:
             self._check(f"split {seed}", await part.all_gather_object(group.rank), members, None)
             await self._collective(part, seed)
         except nuvec.NuvecError:
-            self.report.in_a_part = True
+            self.report.part = members
             raise
-        start = time.monotonic()
         await part.aclose()
-        self.report.longest_close = max(self.report.longest_close, time.monotonic() - start)
 
     async def _wait_or_cancel(self, call: Call) -> Any:
         if self._own.random() >= _CANCELLED_SHARE:

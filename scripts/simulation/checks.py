@@ -3,7 +3,7 @@
 1. A call that returned was paired with its true counterparts, and only a block that some rank
    gave up raised `AbortedError`. The program checks those as it runs.
 2. Every call ended, and so did closing.
-3. The ranks blame the same culprit, and the right one.
+3. The ranks blame the same culprit, and the right one. So does every call that raised.
 4. Nothing is left in memory.
 5. A healthy group whose ranks can all be linked has come to the direct route. If it then loses an
    idle extra link, it goes on.
@@ -11,17 +11,18 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 from typing import Literal
 from unittest import mock
 
-from nuvec import PeerLostError
+from nuvec import NoRouteError, PeerLostError
 from nuvec.plans.direct import LEAST_RANKS
-from nuvec.protocol import flow_control, trimming
+from nuvec.protocol import causes, flow_control, tag_filter, tags, trimming
 from nuvec.protocol.communicator import Communicator
 from nuvec.wire import frames
 from scripts.simulation.host import TIMEOUT, Cluster
-from scripts.simulation.program import Ledger, Runner
+from scripts.simulation.program import Ledger, Raised, Runner
 from scripts.simulation.scenario import Loss, Scenario
 from scripts.simulation.world import Violation, World
 
@@ -35,6 +36,7 @@ def small_limits() -> Iterator[None]:
     with (
         mock.patch.multiple(flow_control, WINDOW=0, BATCH_BYTES=100),
         mock.patch.object(trimming, "IDLE_TAGS", 1),
+        mock.patch.object(tag_filter, "BITS", 1 << 12),
         mock.patch.object(logging.getLogger("nuvec"), "disabled", True),
     ):
         yield
@@ -45,7 +47,8 @@ def violation_in(scenario: Scenario, trace: list[str] | None = None) -> str | No
     world = World(scenario.timing)
     world.trace = trace
     try:
-        _run(world, scenario)
+        with mock.patch.object(tags, "REMEMBERED", 0 if scenario.forgets else tags.REMEMBERED):
+            _run(world, scenario)
     except Exception as error:
         return str(error) if isinstance(error, Violation) else f"nuvec raised {error!r}"
     return None
@@ -59,12 +62,18 @@ def _run(world: World, scenario: Scenario) -> None:
         runner = Runner(cluster, ledger, rank)
         runner.spawn(runner.main(scenario))
     for loss in scenario.losses:
-        world.after(loss.at, cluster.strike, loss)
+        if loss.at == math.inf:
+            ledger.losses.append(loss)
+        else:
+            world.after(loss.at, cluster.strike, loss)
     _run_calls(cluster, ledger)
     # Long enough for a dial or a heartbeat to time out, or else for a sweep.
     world.run(world.now + (2.5 * TIMEOUT if scenario.losses or scenario.isolated else 1.6))
     alive = [rank for rank in range(scenario.size) if not _is_dead(cluster, rank)]
-    if not ledger.has_left:
+    for raised in ledger.raised:
+        if not _is_fair(raised, cluster, ledger, scenario):
+            raise Violation(f"wrong blame: {raised.step} on rank {raised.rank}, {raised.error!r}")
+    if not ledger.left:
         _check_blame(cluster, scenario, alive)
         _check_memory(cluster, scenario)
         if world.rng.random() < 0.3:  # It costs as much as the rest.
@@ -107,6 +116,27 @@ def _check_blame(cluster: Cluster, scenario: Scenario, alive: list[int]) -> None
             culprits = {frozenset([0]), frozenset([1])}
     if not blamed <= culprits or (culprits and not any(errors)):
         raise Violation(f"{scenario.losses} was blamed on {blamed}")
+
+
+def _is_fair(raised: Raised, cluster: Cluster, ledger: Ledger, scenario: Scenario) -> bool:
+    _, group, step, error = raised
+    if isinstance(error, NoRouteError):
+        return bool(scenario.isolated)
+    if not isinstance(error, PeerLostError):
+        return True
+    is_inherited = causes.INHERITED in str(error)
+    blamed = {rank if is_inherited else group.members[rank] for rank in error.ranks}
+    if "has left the group" not in str(error):
+        return any(blamed <= _culprits(loss, scenario.size) for loss in cluster.struck)
+    if "and after it" not in str(error) and (group.context, step, *blamed) in ledger.done:
+        return not cluster.struck  # It had done its part, so something else held the call up.
+    # Every rank closes the groups that the tasks split off.
+    return blamed <= ledger.left or (step.startswith("split") and bool(group.context))
+
+
+def _culprits(loss: Loss, size: int) -> set[int]:
+    is_link = loss.kind in _LINK_LOSSES
+    return {loss.rank, (loss.rank + loss.distance * is_link) % size}
 
 
 def _is_needed(cluster: Cluster, one: int, other: int) -> bool:
@@ -175,4 +205,4 @@ def _tags_in_use(group: Communicator) -> Iterator[bytes]:
         if state.aborting or has_mail or not is_excused:
             yield state.id
     if group.rank == 0:
-        yield from list(group.tags.idle)[trimming.IDLE_TAGS + 1 :]
+        yield from [*group.tags.idle, *group.tags.indices][trimming.IDLE_TAGS + 1 :]

@@ -142,6 +142,7 @@ class Cluster:
             link.data.is_cut = link.control.is_cut = True
             self.hosts[witness].is_cut_off = loss.kind == "cut"
             is_reset = loss.kind == "reset"
-            seconds = 0.01 * self.world.rng.random() + (0 if is_reset else TIMEOUT)
+            chance = self.world.rng.random()  # A silence is noticed at a heartbeat.
+            seconds = 0.01 * chance if is_reset else TIMEOUT + 0.2 * chance
             reason = Reason.BROKEN if is_reset else Reason.SILENT
             self.world.after(seconds, self.engines[witness].lose, suspect, reason, False)

@@ -11,8 +11,11 @@ from nuvec.protocol.communicator import Communicator
 from nuvec.protocol.departures import Departures
 from nuvec.protocol.gossip import Gossip
 from nuvec.protocol.rank import Rank
+from nuvec.protocol.roll_call import RollCall
 from nuvec.protocol.routes import Routes
+from nuvec.protocol.tag_filter import TagFilter
 from nuvec.protocol.tagging import Tagging
+from nuvec.protocol.tags import TagTable
 
 
 def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
@@ -107,6 +110,34 @@ def early_goodbye_is_dropped() -> AbstractContextManager[Any]:
     return mock.patch.object(Rank, "_on_early_notice", lambda *_: None)
 
 
+def closer_is_blamed_for_a_silent_rank() -> AbstractContextManager[Any]:
+    """A goodbye counts at once, though the flush before it ran out."""
+    return mock.patch.object(Communicator, "_on_overdue", lambda *_: None)
+
+
+def silent_rank_is_taken_for_a_missing_route() -> AbstractContextManager[Any]:
+    """A dial that runs out is an error at once."""
+
+    def hold(original: Any, roll_call: Any, release: Any, ranks: Any, *rest: Any) -> None:
+        original(roll_call, release, ranks, *rest) if len(ranks) > 1 else release()
+
+    return _around(RollCall, "hold", hold)
+
+
+def forgotten_tag_is_used_again() -> AbstractContextManager[Any]:
+    """What is past the limit is dropped without a trace."""
+    return mock.patch.object(TagFilter, "add", lambda *_: None)
+
+
+def trim_misses_a_rank_that_is_elsewhere() -> AbstractContextManager[Any]:
+    """Only a rank that has ended the same blocks as rank 0 takes them off its index."""
+
+    def trim(original: Any, table: Any, tag_id: bytes, count: int, index: int) -> None:
+        original(table, tag_id, count, index if table.indices.get(tag_id) == index else 0)
+
+    return _around(TagTable, "trim", trim)
+
+
 MUTANTS = [
     abort_hits_the_open_block,
     abort_misses_a_splits_second_step,
@@ -122,6 +153,10 @@ RARE_MUTANTS = [
     leavers_vote_is_waited_for,
     busy_link_is_given_up,
     early_goodbye_is_dropped,
+    closer_is_blamed_for_a_silent_rank,
+    silent_rank_is_taken_for_a_missing_route,
+    forgotten_tag_is_used_again,
+    trim_misses_a_rank_that_is_elsewhere,
 ]
 
 

@@ -3,19 +3,19 @@
 import contextlib
 import math
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nuvec import AbortedError, MismatchError, NuvecError
 from nuvec.plans.direct import LEAST_RANKS
 from nuvec.protocol.communicator import Communicator
-from nuvec.protocol.requests import Block
+from nuvec.protocol.requests import ALL, Block
 from nuvec.runtime.call import Refusal, Waitable
 from nuvec.runtime.operations import CachedPlan, Reception, Transfer
 from scripts.simulation.engine import Program
 from scripts.simulation.host import Cluster
-from scripts.simulation.scenario import Fault, Scenario, Step, Task
+from scripts.simulation.scenario import Fault, Loss, Scenario, Step, Task
 from scripts.simulation.world import Violation
 
 Run = Generator[None, None, Any]
@@ -28,13 +28,24 @@ class GivenUp(Exception):
     """The program's own exception, or its cancel."""
 
 
+class Raised(NamedTuple):
+    rank: int
+    group: Communicator
+    step: str
+    error: NuvecError
+
+
 class Ledger:
     """What the ranks' programs have done, which no single rank could know."""
 
     def __init__(self) -> None:
         self.running: set[Runner] = set()
         self.aborted: set[tuple[int, int]] = set()  # task and block, if some rank gave it up
-        self.has_left = False
+        self.left: set[int] = set()  # the ranks that have left the job
+        self.raised: list[Raised] = []
+        # The context, step and rank of the untagged calls that have returned or been cancelled.
+        self.done: set[tuple[bytes, str, int]] = set()
+        self.losses: list[Loss] = []  # those that wait for a split
 
 
 class Runner:
@@ -182,8 +193,19 @@ class Runner:
                 break
         if self._world.now >= deadline:
             call.abandon()
+            self._note_done(call)
             raise GivenUp
-        return call.result()
+        try:
+            result = call.result()
+        except NuvecError as error:
+            self._ledger.raised.append(Raised(self.rank, self._group, self.doing, error))
+            raise
+        self._note_done(call)
+        return result
+
+    def _note_done(self, call: Waitable[Any]) -> None:
+        if isinstance(call, Transfer) and call.peer == ALL and self._tag is None and not call.cause:
+            self._ledger.done.add((self._group.context, self.doing, self.rank))
 
     def _expect(self, step: Step) -> Callable[[list[int]], None]:
         def check(names: list[int]) -> None:
@@ -228,17 +250,27 @@ class Runner:
         return self._session.start_receive(self._group, receive, self._tag, self._view, timeout)
 
     def _try_out(self, group: Communicator, step: Step) -> Run:
-        """One call on a new group. It may fail, since a rank may have given the group up."""
+        """One call on a new group, which some ranks leave to the closing to flush.
+
+        It may fail, since a rank may have given the group up.
+        """
+        for loss in [loss for loss in self._ledger.losses if loss.rank == self.rank]:
+            self._ledger.losses.remove(loss)
+            self._cluster.strike(loss)
+        if self._cluster.hosts[self.rank].is_dead:
+            yield
         runner = Runner(self._cluster, self._ledger, self.rank)
-        runner._group = group
-        with contextlib.suppress(NuvecError):
+        runner._group, runner.doing = group, self.doing
+        runner._resume = self._resume  # type: ignore[method-assign]
+        with contextlib.suppress(NuvecError, GivenUp):
             call = runner._collective(step.name, "float32", math.inf)
-            self._expect(step)((yield from self._wait(call)))
+            patience = math.inf if (self.rank + step.name) % 3 else 0
+            self._expect(step)((yield from runner._wait(call, patience)))
         self._session.close(group)
 
     def _leave(self) -> None:
         self._note("leaves the job")
-        self._ledger.has_left = True
+        self._ledger.left.add(self.rank)
         self._session.close(self._session.rank.root)
 
     def _leave_once_split(self, children: int, latest: float) -> None:

@@ -1,5 +1,6 @@
 """What the ranks do, and what goes wrong, as data. Every rank runs every task, all at once."""
 
+import math
 import random
 from typing import Literal, NamedTuple
 
@@ -40,7 +41,7 @@ class Task(NamedTuple):
 class Loss(NamedTuple):
     kind: Literal["crash", "freeze", "cut", "reset"]
     rank: int
-    at: float
+    at: float  # if infinite, the moment that a split among the tasks gives the rank a group
     distance: int = 1  # for a link, how far round the ring its other end is
 
 
@@ -52,6 +53,7 @@ class Scenario(NamedTuple):
     losses: tuple[Loss, ...]
     is_warm: bool  # the job has come to the direct route before the tasks start
     timing: int  # the seed of every delay
+    forgets: bool = False  # the ranks remember nothing past what is in use
 
 
 _ANYWHERE = ["sleep", "sleep", "cancel", "cancel", "timeout", "delay"]
@@ -114,7 +116,7 @@ def generate(seed: int) -> Scenario:
             rng.choice([0, 0.003, 0.03, 0.3]) * rng.random(),
         )
         losses = (Loss(kind, loss.rank, at, rng.randint(2, size - 2)),)  # type: ignore[arg-type]
-    return Scenario(
+    scenario = Scenario(
         size,
         tuple(map(task, styles)),
         tuple(rng.sample(range(size), size)) if rng.random() < 0.25 else (),
@@ -123,3 +125,6 @@ def generate(seed: int) -> Scenario:
         size > 3 and rng.random() < (0.8 if losses else 0.2),
         seed,
     )
+    if not losses and rng.random() < 0.05:
+        scenario = scenario._replace(losses=(loss._replace(at=math.inf),))
+    return scenario._replace(forgets=rng.random() < 0.05)

@@ -8,7 +8,6 @@ import pytest
 
 from nuvec import AbortedError, MismatchError, PeerLostError
 from nuvec._internal import splits_of
-from nuvec.protocol import tagging
 from tests.support.clusters import MIXED, NATIVE, running
 from tests.support.internals import busy_tags, communicator_of
 from tests.support.values import MIB, eventually
@@ -191,14 +190,3 @@ async def test_a_rank_that_pairs_plain_messages_with_a_block_is_told_once_for_ea
             async with in_blocks.tagged("job") as view:
                 await view.send_object(number, 1)
             assert await plain.recv_object(0, tag="job") == number
-
-
-async def test_aborts_that_a_rank_never_comes_to_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(tagging, "MAX_ABORTS", 10)
-    async with running(NATIVE, 2) as (aborter, bystander):
-        for tag in range(40):
-            abort(aborter, tag)
-            await eventually(lambda: not communicator_of(aborter).tagging.is_voting)
-            await eventually(lambda: not communicator_of(bystander).tagging.is_voting)
-        assert busy_tags(bystander) == 10 and not busy_tags(aborter)
-        assert await outcome(block_sum(bystander, 1, tag=39)) == "aborted"

@@ -1,6 +1,7 @@
 """`group.status()`: who waits for whom, on every engine and transport."""
 
 import asyncio
+import contextlib
 import json
 
 import numpy as np
@@ -96,6 +97,44 @@ async def test_ranks_that_wait_for_each_other_are_named_together():
         assert status["holding_up"] == [0, 1] and "wait for each other" in status["summary"]
         for call in calls:
             call.close()
+
+
+async def test_ranks_that_use_different_tags_are_shown_with_them(tcp):
+    async with running(tcp, 3) as ranks:
+        calls = [group.barrier(tag="b" if group.rank else "a") for group in ranks]
+        status = await ranks[1].status()
+        others = [("barrier", "b", [0])]
+        assert calls_of(status) == [[("barrier", "a", [1, 2])], others, others]
+        assert not status["well"] and 0 in status["holding_up"]
+        assert "with tag 'a'" in status["summary"] and "with tag 'b'" in status["summary"]
+        calls += [group.barrier(tag="a" if group.rank else "b") for group in ranks]
+        await asyncio.gather(*calls)
+
+
+async def test_a_retry_that_a_rank_does_not_know_of_is_shown(tcp):
+    async with running(tcp, 2) as (retries, finished):
+        with finished.tagged("job"):
+            pass
+        with contextlib.suppress(KeyError), retries.tagged("job"):
+            raise KeyError
+        with retries.tagged("job") as view:
+            calls = [view.all_sum(X), finished.barrier()]
+            waits = [[("all_sum", "job", [1])], [("barrier", None, [0])]]
+            status = await status_once(retries, lambda status: calls_of(status) == waits)
+            assert status["holding_up"] == [0, 1] and "wait for each other" in status["summary"]
+            with finished.tagged("job") as theirs:
+                await asyncio.gather(*calls, theirs.all_sum(X), retries.barrier())
+
+
+async def test_a_rank_that_has_one_block_fewer_to_enter_is_named():
+    async with running(NATIVE, 2) as (more, fewer):
+        await asyncio.gather(more.barrier(tag="job"), fewer.barrier(tag="job"))
+        with more.tagged("job") as view:
+            call = view.barrier()
+            status = await fewer.status()
+            assert calls_of(status) == [[("barrier", "job", [1])], []]
+            assert status["holding_up"] == [1]
+            await asyncio.gather(call, fewer.barrier(tag="job"))
 
 
 async def test_a_receive_in_the_background_does_not_excuse_a_rank():

@@ -101,7 +101,7 @@ def test_other_keys_are_refused_before_the_listener_tells_anything(keys):
         ({"target": 2}, "hostfiles differ"),
         ({"purpose": Purpose.JACCL}, "JACCL"),
         ({"job": b"j" * 16}, "another job"),
-        ({"versions": (3, 5)}, "3 to 5"),
+        ({"versions": (4, 5)}, "4 to 5"),
     ],
 )
 def test_both_ends_name_what_they_disagree_on(changes, cause):
@@ -111,13 +111,13 @@ def test_both_ends_name_what_they_disagree_on(changes, cause):
 
 
 @pytest.mark.parametrize("old_end", ["dialler", "listener"])
-def test_both_ends_refuse_version_1_in_the_first_exchange(old_end):
-    near = dialler(versions=(1, 1)) if old_end == "dialler" else dialler()
-    far = listener(versions=(1, 1)) if old_end == "listener" else listener()
+def test_both_ends_refuse_version_2_in_the_first_exchange(old_end):
+    near = dialler(versions=(2, 2)) if old_end == "dialler" else dialler()
+    far = listener(versions=(2, 2)) if old_end == "listener" else listener()
     near.feed(far.feed(near.feed(b"")))
     for end in (near, far):
         assert isinstance(end.outcome, Disagreed)
-        assert "1 to 1" in str(end.outcome) and "2 to 2" in str(end.outcome)
+        assert "2 to 2" in str(end.outcome) and "3 to 3" in str(end.outcome)
 
 
 def test_version_ranges_need_only_overlap():
@@ -125,7 +125,7 @@ def test_version_ranges_need_only_overlap():
     assert all(isinstance(outcome, Agreement) for outcome in outcomes)
 
 
-@pytest.mark.parametrize("changes", [{}, {"key": b"other"}, {"size": 9}, {"versions": (3, 3)}])
+@pytest.mark.parametrize("changes", [{}, {"key": b"other"}, {"size": 9}, {"versions": (4, 4)}])
 def test_a_formed_group_tells_any_forming_rank_to_try_again(changes):
     outcome, _ = converse(dialler(**changes), listener(purpose=Purpose.DIRECT))
     assert isinstance(outcome, Busy)

@@ -11,7 +11,8 @@ Nothing here touches a lock, a clock, a thread, a socket or an engine, so a simu
         ├── Lifecycle         lifecycle.py         closing and failing
         ├── TaskGuard         task_guard.py        untagged collectives belong to one task at a time
         ├── TagTable          tags.py              where each call stands among its tag's
-        │   └── Mailbox       matching.py          which receive gets which message
+        │   ├── Mailbox       matching.py          which receive gets which message
+        │   └── TagFilter     tag_filter.py        the tags of which something was forgotten
         ├── Trimmer           trimming.py          forgetting tags that are no longer used
         ├── Tagging           tagging.py           which block each call belongs to
         │   └── Abort         aborts.py            giving up a block, on every rank
@@ -21,6 +22,7 @@ Nothing here touches a lock, a clock, a thread, a socket or an engine, so a simu
         │   └── Deadlines     deadlines.py         when time is up, and who has not arrived
         ├── Routes            routes.py            whether small collectives leave the ring
         ├── Departures        departures.py        who has left, and what can still finish
+        ├── RollCall          roll_call.py         errors that wait, in case a rank is lost
         └── Relay             relay.py             notices to the other ranks
 
 `requests.py` has the records of calls and blocks, `actions.py` what comes out, and `causes.py` the

@@ -19,6 +19,8 @@ from nuvec.wire.notices import Aborted, Span
 class Rounds:
     """The other ranks' votes, in this rank's positions."""
 
+    __slots__ = ("_copies", "_is_lost", "_owed", "_rank", "_size", "queued", "votes")
+
     def __init__(self, rank: int, size: int, is_lost: Callable[[int], bool]) -> None:
         self.votes: dict[int, Aborted] = {}  # each rank's latest in this round
         self.queued: dict[int, deque[Aborted]] = {}  # per rank, those not looked at yet

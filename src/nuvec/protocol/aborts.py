@@ -19,7 +19,8 @@
 """
 
 from bisect import insort
-from collections import deque
+from collections import OrderedDict
+from collections.abc import Callable
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -40,6 +41,13 @@ from nuvec.wire.notices import Aborted, Cause, Released, Span
 class Abort:
     """All that is unsettled about one tag. Follow each event with `advance`."""
 
+    # A rank that is far behind holds many of these.
+    __slots__ = (
+        "_ahead", "_cut_at", "_cutoff", "_departures", "_hit", "_holdouts", "_in_doubt", "_mixed",
+        "_outbox", "_proposals", "_refusal", "_relay", "_requests", "_rounds", "_spans", "_trimmer",
+        "_unplaced", "_vote", "state", "weight",
+    )  # fmt: skip
+
     def __init__(
         self,
         state: TagState,
@@ -48,16 +56,19 @@ class Abort:
         requests: RequestTable,
         trimmer: Trimmer,
         departures: Departures,
+        refusal: Callable[[TagState], Cause | None],
     ) -> None:
-        self.state = state
+        """`refusal` gives the error for a block that no abort ends, if the tag cannot be used."""
+        self.state, self._refusal = state, refusal
+        self.weight = 0  # how many aborts it stood for, after the last `advance`
         self._outbox, self._relay, self._requests = outbox, relay, requests
         self._trimmer, self._departures = trimmer, departures
         self._rounds = Rounds(relay.rank, relay.size, relay.has_lost)
         self._spans: list[Span] = []  # of the round that is going on
         self._hit: dict[Block, None] = {}  # the blocks in them
         self._vote: Aborted | None = None  # this rank's latest
-        self._proposals: deque[Block] = deque()  # aborted here, and waiting for a round
-        self._unplaced: deque[Block | Request] = deque()
+        self._proposals: list[Block] = []  # aborted here, and waiting for a round
+        self._unplaced: OrderedDict[Block | Request, None] = OrderedDict()
         self._ahead: list[Span] = []  # settled, and still to come here, in order
         self._holdouts: set[int] = set()  # the ranks that have not released the tag
         self._mixed: Cause | None = None  # what new blocks raise until then, by rule 5
@@ -79,6 +90,18 @@ class Abort:
         waits = self._relay.rank in self._holdouts or self.refuses_plain_calls or self._mixed
         return not (self.is_voting or waits or self._in_doubt or self._cutoff)
 
+    @property
+    def can_be_forgotten(self) -> bool:
+        """Not while a block is open, or other ranks wait in a collective before a span."""
+        block, count = self.state.block, self.state.count
+        if self.is_voting or (block and block.depth and not block.plain):
+            return False
+        for span in self._ahead:
+            if span.start > count:
+                return False
+            count = max(count, span.end)
+        return True
+
     # Events
 
     def begin(self, block: Block, cause: Cause, culprit: tuple[int, Cause] | None) -> None:
@@ -91,8 +114,8 @@ class Abort:
         self._end_block(block, cause, culprit, list(block.requests))
 
     def on_vote(self, rank: int, vote: Aborted) -> None:
-        shift = self._trimmer.shift(self.state.id, vote.base) + self.state.origin
-        self._rounds.hear(rank, replace(vote, spans=[spans.moved(s, shift) for s in vote.spans]))
+        theirs = [self._trimmer.from_wire(self.state, span, vote.base) for span in vote.spans]
+        self._rounds.hear(rank, replace(vote, spans=theirs))
         if not vote.direct:
             self._mixed = self._mixed or (vote.spans[0].cause if vote.mixed else None)
             (self._holdouts.discard if vote.released else self._holdouts.add)(rank)
@@ -112,7 +135,7 @@ class Abort:
     def place(self, entry: Block | Request) -> None:
         """Give a new block or call its position: now, or after the round."""
         if self.state.paused:
-            self._unplaced.append(entry)
+            self._unplaced[entry] = None
         else:
             self._place(entry)
 
@@ -129,13 +152,14 @@ class Abort:
         block = self.state.block
         if block and self.refuses_plain_calls and not (block.depth or self._holdouts):
             self.state.block, self.state.number = None, 0
+        self.weight = len(self._ahead) or int(not (self.state.paused or self.is_over))
 
     # A round
 
     def _take_part(self) -> bool:
         """Vote if there is anything new to say. Returns whether a round has just ended."""
         rounds, opens = self._rounds, not self._spans
-        heard = [spans.span_of(self._proposals.popleft())] if opens and self._proposals else []
+        heard = [spans.span_of(self._proposals.pop(0))] if opens and self._proposals else []
         if opens and self._departures.final:
             heard += [span for span in rounds.take_all() if span.start < self._cut_at]
         else:
@@ -147,7 +171,7 @@ class Abort:
             self._holdouts.update(set(range(self._relay.size)) - rounds.votes.keys())
         merged = spans.merged([*self._spans, *heard])
         if spans.bounds(merged) != spans.bounds(self._spans):
-            self._spans = spans.widened(merged, self._placed_blocks())
+            self._spans = list(map(self._up_to_here, spans.widened(merged, self._placed_blocks())))
             for span in self._spans:
                 self._strike(span)
             self._send_vote(opens)
@@ -158,6 +182,13 @@ class Abort:
 
     def _placed_blocks(self) -> list[Block]:
         return list(takewhile(lambda block: block.placed, self.state.blocks))
+
+    def _up_to_here(self, span: Span) -> Span:
+        """The span with the blocks that this rank has ended at its position, and keeps no more."""
+        last = self.state.index - 1
+        return (
+            replace(span, index=max(span.index, last)) if span.start == self.state.count else span
+        )
 
     def _strike(self, span: Span) -> None:
         """End the blocks in a span."""
@@ -189,7 +220,7 @@ class Abort:
             relay.context,
             state.id,
             self._trimmer.base(state.id),
-            [spans.moved(span, -state.origin) for span in self._spans],
+            [self._trimmer.to_wire(state, span) for span in self._spans],
             [self._void_serials(span) for span in self._spans],
             opens,
             is_mixed and not (self._in_doubt or self._spans[0].plain),
@@ -239,9 +270,10 @@ class Abort:
             block.unsettled = False
             state.prune(block)
         self._spans, self._hit = [], {}
-        self._proposals = deque(block for block in self._proposals if block.unsettled)
+        self._vote = self._vote if self._cutoff else None
+        self._proposals = [block for block in self._proposals if block.unsettled]
         while self._unplaced and not self._proposals:
-            self._place(self._unplaced.popleft())
+            self._place(self._unplaced.popitem(last=False)[0])
 
     def _has_come_to(self, span: Span) -> bool:
         """Whether this rank is in the span or past it. If not, a later call will meet it."""
@@ -249,9 +281,10 @@ class Abort:
         if any(block.met_abort for block in hit):
             return True
         if span.plain:  # A block that has ended does not hide it from a later call.
-            is_past = state.count >= span.end and state.placed and not state.placed.plain
-            return bool(is_past) or any(block.was_open and not block.plain for block in hit)
-        return state.count > span.start or any(not b.plain and b.index >= span.index for b in hit)
+            is_past = state.count >= span.end and bool(state.placed and not state.placed.plain)
+            return is_past or any(block.was_open and not block.plain for block in hit)
+        is_past = (state.count, state.index) > (span.start, span.index)
+        return is_past or any(not block.plain and block.index >= span.index for block in hit)
 
     def _has_released(self) -> bool:
         """Whether the program has come to every span, and knows of each abort that it is in."""
@@ -300,6 +333,8 @@ class Abort:
             span = self._cutoff
         elif self._mixed and self._holdouts and (call is None or block.plain):
             span = Span(state.count, state.count, self._mixed)
+        elif (call is None or block.plain) and (refusal := self._refusal(state)):
+            span = Span(state.count, state.count, refusal)
         else:
             return False
         # What it had sent before the span pairs with calls that the other ranks have kept.
@@ -309,13 +344,14 @@ class Abort:
         return True
 
     def forget(self) -> None:
-        """Stop waiting for the program to come to the spans."""
+        """Count on as the other ranks do. The program must not use the tag again."""
         for span in self._ahead:
             self.state.count = max(self.state.count, span.end)
         self._ahead.clear()
         if self._relay.rank in self._holdouts and not self._cutoff:
             self._relay.tell_all(Released(self._relay.context, self.state.id))
         self.state.block = None
+        self.state.blocks = {block: None for block in self.state.blocks if block.requests}
 
     def _end_block(
         self,

@@ -11,7 +11,7 @@ from nuvec.wire.notices import Cause
 Namer = Callable[[int], str]  # a rank with its address
 
 _FORM_AGAIN = "Call init_backend() again once it is back."
-_INHERITED = " (Ranks are numbered as in the group that this one was split from.)"
+INHERITED = " (Ranks are numbered as in the group that this one was split from.)"
 
 CLOSED = Cause("GroupClosedError", "the group is closed", "Call init_backend() for a new one.")
 FORKED = Cause(
@@ -19,6 +19,10 @@ FORKED = Cause(
     "this group belongs to the process that this one was forked from",
     "Use it there, or form a group for this process on ports of its own.",
 )
+
+
+def name(addresses: Sequence[str], rank: int) -> str:
+    return f"rank {rank} ({addresses[rank]})" if addresses[rank] else f"rank {rank}"
 
 
 def to_error(cause: Cause, during: str = "", recent: Iterable[str] = ()) -> errors.NuvecError:
@@ -154,12 +158,22 @@ def aborted(rank: int, tag: str, why: str) -> Cause:
     return Cause("AbortedError", what, "The group is healthy; other tags go on.", (rank,))
 
 
+def forgotten(rank: int, limit: int) -> Cause:
+    return Cause(
+        "MismatchError",
+        f"rank {rank} has come to a tag that it may have forgotten, since it is past the limit of "
+        f"{limit:,} aborts, blocks or refused calls in which a rank may differ from the others",
+        "Have every rank enter every tagged block, and keep them in step with a collective now "
+        "and then. Call init_backend() again.",
+    )
+
+
 def inherited(cause: Cause) -> Cause:
-    return Cause(cause.error, cause.what, cause.advice + _INHERITED, cause.ranks)
+    return Cause(cause.error, cause.what, cause.advice + INHERITED, cause.ranks)
 
 
 def is_inherited(cause: Cause) -> bool:
-    return cause.advice.endswith(_INHERITED)
+    return cause.advice.endswith(INHERITED)
 
 
 def list_ranks(ranks: Sequence[int], name: Namer) -> str:

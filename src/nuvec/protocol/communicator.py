@@ -17,6 +17,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from nuvec import thresholds
@@ -29,6 +30,7 @@ from nuvec.protocol.matching import ANYTHING, Mailbox, Receive
 from nuvec.protocol.relay import Relay
 from nuvec.protocol.request_table import RequestTable
 from nuvec.protocol.requests import ALL, Block, Request, Signature, Tag, label
+from nuvec.protocol.roll_call import VERDICT_SECONDS, RollCall
 from nuvec.protocol.routes import Routes
 from nuvec.protocol.tagging import Tagging
 from nuvec.protocol.tags import TagState, TagTable
@@ -74,7 +76,8 @@ class Communicator:
         self.tags = TagTable(context)
         self.trimmer = Trimmer(self.tags, self.relay)
         self.requests = RequestTable(outbox, self.relay, self.tags)
-        self.departures = Departures(self.relay, self.trimmer, self.name)
+        self.departures = Departures(self.relay, self.trimmer, job.addresses)
+        self.roll_call = RollCall(outbox, self.relay, job.timeout)
         self.guard = TaskGuard(job.cancels_of)
         self.life = Lifecycle(outbox, self.relay, self.tags, self.requests, self.departures)
         self.routes = Routes(outbox, self.relay, self.tags, self.requests, self.trimmer)
@@ -90,8 +93,7 @@ class Communicator:
         self._outbox, self._job = outbox, job
 
     def name(self, rank: int) -> str:
-        address = self._job.addresses[self.members[rank]]
-        return f"rank {rank} ({address})" if address else f"rank {rank}"
+        return causes.name([self._job.addresses[member] for member in self.members], rank)
 
     # Starting. `view` is the block whose view the call came through. A call that cannot start
     # has a `cause` afterwards.
@@ -289,6 +291,8 @@ class Communicator:
 
     def error_for(self, request: Request) -> NuvecError:
         """The error that a call is about to raise."""
+        if self.tagging.failure and not self.life.stopped:
+            self.fail(self.tagging.failure, request.started)
         if state := self.requests.state_of(request):
             if request.block and request.block.cause and not self.life.stopped:
                 self.tagging.on_error_raised(state, request.block, request)
@@ -382,13 +386,19 @@ class Communicator:
             self.life.fail(cause, position, announce, now)
             self._outbox.tick_by(now)
         elif self.life.stopped is causes.CLOSED:
-            self.life.give_up_all()
-            self.life.deadline = now
+            self.life.give_up_flush(now)
         for child in self.children.values():
             child.fail(cause if self.context else causes.inherited(cause), now, announce=False)
 
+    def tick(self, now: float) -> None:
+        if self.tagging.failure and not self.life.stopped:
+            self.fail(self.tagging.failure, now)
+        if self.life.phase in (Phase.OPEN, Phase.CLOSING):
+            self.roll_call.tick(now, self.departures.causes.keys() | self.departures.overdue)
+
     def close(self, now: float, crashed: bool = False) -> None:
         for child in self.children.values():
+            child.departures.follow(self.departures)
             child.close(now, crashed)
         if self.life.phase is Phase.OPEN:
             if crashed:
@@ -396,8 +406,16 @@ class Communicator:
             self.life.close(now + self._job.timeout)
             self.routes.retire()
 
-    def on_no_route(self, peer: int, cause: Cause) -> None:
-        """No link to a rank can be made, so the messages to and from it fail."""
+    def on_no_route(self, peer: int, cause: Cause, now: float) -> None:
+        """No link to a rank can be made, so the messages to and from it fail, unless it is lost."""
+        if self.departures.causes or self.members[peer] not in self._outbox.needed:
+            self._end_messages(peer, cause)
+        elif not self.life.stopped or self.life.phase is Phase.CLOSING:
+            self.roll_call.hold(partial(self._end_messages, peer, cause), [peer], now)
+
+    def _end_messages(self, peer: int, cause: Cause) -> None:
+        if self.members[peer] in self._outbox.linked:
+            return
         # Two ranks that have left cut the ring, so the peer's own goodbye may never have come.
         cause = self.departures.causes.get(peer) or self.departures.first or cause
         sends = [request for request in self.requests.transfers.values() if request.peer == peer]
@@ -440,14 +458,10 @@ class Communicator:
                 self.trimmer.on_trim(notice)
             case notices.Trimmed():
                 self.trimmer.on_trimmed(rank, notice.epoch)
-            case notices.Counts():
-                self.departures.on_counts(rank, notice)
-            case notices.Left():
-                self.departures.on_left(rank, notice)
-                self._on_departure(rank)
-            case notices.Drained():
-                self.departures.drained.add(rank)
-                self._on_departure(rank)
+            case notices.Overdue():
+                self._on_overdue(rank, now)
+            case notices.Counts() | notices.Left() | notices.Drained():
+                self._on_goodbye(rank, notice)
             case notices.Credit():
                 self.requests.on_credit(rank, notice.serials)
             case notices.LinksWanted():
@@ -463,6 +477,31 @@ class Communicator:
                 self.relay.tell_all(notices.Answer(self.context, rank, notice.serial, answer))
             case notices.Answer() if notice.asker == self.rank:
                 self.requests.deadlines.on_answer(notice.serial, rank, notice.arrived, now)
+                self.roll_call.on_answer(rank, notice.serial)
+
+    def _on_overdue(self, rank: int, now: float) -> None:
+        overdue = self.departures.overdue
+
+        def release() -> None:
+            for notice in overdue.pop(rank):
+                self._on_goodbye(rank, notice)
+
+        if rank not in overdue and rank not in self.departures.final:
+            overdue[rank] = []
+            # Answers go round a silent link, so that gets its time to be noticed in any case.
+            self.roll_call.hold(release, range(self.size), now, VERDICT_SECONDS)
+
+    def _on_goodbye(self, rank: int, notice: notices.Goodbye) -> None:
+        if rank in self.departures.overdue:
+            self.departures.overdue[rank].append(notice)
+        elif isinstance(notice, notices.Counts):
+            self.departures.on_counts(rank, notice)
+        else:
+            if isinstance(notice, notices.Left):
+                self.departures.on_left(rank, notice)
+            else:
+                self.departures.drained.add(rank)
+            self._on_departure(rank)
 
     def _on_departure(self, rank: int) -> None:
         departures, requests = self.departures, self.requests

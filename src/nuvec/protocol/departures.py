@@ -3,10 +3,14 @@
 1. A rank that leaves says, per tag, below which position it takes part in collectives. Those still
    finish everywhere, and a later one raises at once.
 2. Its messages can be received until the last of them has been. Sends to it raise.
-3. If it left after another rank, errors blame that one, which is the likelier cause.
+3. If it left after another rank, errors blame that one, which is the likelier cause. A split group
+   that closes with its parent takes that rank over from there.
+4. A goodbye is *overdue* if the flush before it did not end. A lost rank may be what held it up, so
+   it counts only after a roll call.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 
 from nuvec.protocol import causes
@@ -14,18 +18,22 @@ from nuvec.protocol.relay import Relay
 from nuvec.protocol.tags import TagState, TagTable
 from nuvec.protocol.trimming import Trimmer
 from nuvec.wire.frames import ProtocolError
-from nuvec.wire.notices import MAX_TAGS, Cause, Counts, Drained, Left, Notice
+from nuvec.wire.notices import MAX_TAGS, Cause, Counts, Drained, Goodbye, Left, Overdue
 
 
 class Departures:
-    def __init__(self, relay: Relay, trimmer: Trimmer, name: Callable[[int], str]) -> None:
+    def __init__(self, relay: Relay, trimmer: Trimmer, addresses: Sequence[str]) -> None:
+        """`addresses` has one for each rank of the job."""
         self.causes: dict[int, Cause] = {}  # per rank that has left, in the order of the news
         self.final: set[int] = set()  # those that will send no more notices
         self.drained: set[int] = set()  # those of which all that will ever come has arrived
         self.crashed: set[int] = set()  # those that left by an exception, this one included
-        self._relay, self._trimmer, self._name = relay, trimmer, name
+        self.overdue: dict[int, list[Goodbye]] = {}  # per rank, what does not count yet
+        self._relay, self._trimmer, self._addresses = relay, trimmer, addresses
         self._counts: dict[int, dict[bytes, int]] = {}  # per rank and tag, as on the wire
-        self._follows: int | None = None  # the rank that had left first when this one began to
+        # The rank that left first, and the same when this one began to; numbered as in the job.
+        self._leader: int | None = None
+        self._follows: int | None = None
 
     @property
     def first(self) -> Cause | None:
@@ -50,12 +58,9 @@ class Departures:
             counts[tag_id] = min(count, counts.get(tag_id, count))
 
     def on_left(self, rank: int, notice: Left) -> None:
-        if notice.after is None or notice.after == self._relay.rank:
-            self.causes[rank] = causes.left(rank, self._name)
-        elif 0 <= notice.after < self._relay.size:
-            self.causes[rank] = causes.followed(rank, notice.after, self._name)
-        else:
-            raise ProtocolError("a goodbye that names no rank")
+        self.causes[rank] = self._cause(rank, notice.after)
+        if self._leader is None and self.causes[rank] is not causes.CLOSED:
+            self._leader = self._relay.members[rank] if notice.after is None else notice.after
         if notice.crashed:
             self.crashed.add(rank)
         if notice.linked is not None:
@@ -63,11 +68,31 @@ class Departures:
             if self._relay.rank not in notice.linked or self._relay.has_lost(rank):
                 self.drained.add(rank)
 
+    def _cause(self, rank: int, after: int | None) -> Cause:
+        relay, in_job = self._relay, partial(causes.name, self._addresses)
+        here = partial(causes.name, [self._addresses[member] for member in relay.members])
+        if after is None:
+            return causes.left(rank, here)
+        if after == relay.members[relay.rank]:
+            return causes.CLOSED
+        if after in relay.rank_of:
+            return causes.followed(rank, relay.rank_of[after], here)
+        if 0 <= after < len(self._addresses):
+            return causes.inherited(causes.followed(relay.members[rank], after, in_job))
+        raise ProtocolError("a goodbye that names no rank")
+
+    def follow(self, parent: "Departures") -> None:
+        """This group is about to be closed because of its parent."""
+        if parent._leader is not None:
+            self._leader = parent._leader
+
     def begin_leaving(self) -> None:
         self._trimmer.stopped = True
-        self._follows = self.first.ranks[0] if self.first else None
+        self._follows = self._leader
 
-    def say_goodbye(self, tags: TagTable, dropped: dict[bytes, int], final: bool) -> None:
+    def say_goodbye(
+        self, tags: TagTable, dropped: dict[bytes, int], final: bool, is_overdue: bool = False
+    ) -> None:
         """`dropped` has, per tag, the position of the first collective that this rank gave up."""
         relay, trimmer = self._relay, self._trimmer
         # A rank that is an epoch behind still counts the tags of the last trim.
@@ -75,7 +100,7 @@ class Departures:
         for state in tags:
             counts[state.id] = dropped.get(state.id, state.count - state.origin)
         entries = ((tag_id, (trimmer.base(tag_id), count)) for tag_id, count in counts.items())
-        goodbye: list[Notice] = []
+        goodbye: list[Goodbye] = [Overdue(relay.context)] if is_overdue else []
         while part := dict(islice(entries, MAX_TAGS)):
             goodbye.append(Counts(relay.context, part))
         linked = relay.linked() if final else None

@@ -63,6 +63,7 @@ class Lifecycle:
         self._requests, self._departures = requests, departures
         self._grace_until = math.inf
         self._culprit = -1
+        self._is_overdue = False
 
     def to_error(self, cause: Cause, during: str = "") -> NuvecError:
         recent = () if cause is causes.CLOSED else [describe(*call) for call in self.recent]
@@ -107,10 +108,15 @@ class Lifecycle:
     def give_up_all(self) -> None:
         self._give_up(lambda request: True)
 
+    def give_up_flush(self, now: float) -> None:
+        """Its time is up, or the group has failed meanwhile."""
+        self._is_overdue, self.deadline = True, now
+        self.give_up_all()
+
     def end(self) -> None:
         self.give_up_all()
         if self.phase is Phase.CLOSING:
-            self._departures.say_goodbye(self._tags, self._dropped, final=True)
+            self._departures.say_goodbye(self._tags, self._dropped, True, self._is_overdue)
         else:
             self.deadline = -math.inf
         self.phase = Phase.ENDED

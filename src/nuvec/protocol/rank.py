@@ -81,7 +81,7 @@ class Rank:
             communicator.on_notice(communicator.relay.rank_of[sender], notice, now)
         elif not communicator:
             for split in self.gathering:
-                split.early.append((sender, notice))
+                split.on_early_notice(sender, notice)
 
     def on_report(self, witness: int, suspect: int, data: bytes, now: float) -> None:
         if not Reason.CLOSED <= data[0] <= Reason.ACCUSED:
@@ -128,14 +128,14 @@ class Rank:
             for abort in communicator.tagging.aborts.values():
                 abort.on_link(communicator.relay.rank_of[peer])
 
-    def on_dialled(self, peer: int, problem: Cause | None) -> None:
+    def on_dialled(self, peer: int, problem: Cause | None, now: float) -> None:
         self.outbox.dialling.discard(peer)
         problem = None if peer in self.outbox.linked else problem
         for split in self.splits:
             split.on_dialled(self.outbox, peer, problem)
         for communicator in self._sharing(peer) if problem else ():
             assert problem is not None
-            communicator.on_no_route(communicator.relay.rank_of[peer], problem)
+            communicator.on_no_route(communicator.relay.rank_of[peer], problem, now)
 
     def keep_ring(self) -> None:
         """Native code will make calls alone, perhaps while Python cannot run."""
@@ -191,6 +191,8 @@ class Rank:
         self.splits.pop(split, None)
         if problems is not None:
             split.on_confirmed(problems)
+        elif split.child:
+            split.child.departures.follow(split.parent.departures)
 
     # Time
 
@@ -213,6 +215,8 @@ class Rank:
         if now >= self._sweep_at:
             self._sweep_at = now + self._period
             self.timeouts.find_slow(list(self.communicators.values()), now)
+        for communicator in self.communicators.values():
+            communicator.tick(now)
         is_ending = self._wind_down(self.root, now)
         self._poll = min(max(self._poll * 1.5, _FIRST_POLL), _LONGEST_POLL) if is_ending else 0
         if self.root.life.phase is not Phase.ENDED:
@@ -253,6 +257,8 @@ class Rank:
             self.outbox.add(Seal(wait=not is_failed))
         if not is_flushed or (communicator is self.root and not self._sealed):
             return True
+        if is_busy and now >= life.deadline and not is_failed:
+            life.give_up_flush(now)
         life.end()
         communicator.tagging.end()
         if communicator is self.root:

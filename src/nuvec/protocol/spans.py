@@ -50,9 +50,10 @@ def bounds(spans: Iterable[Span]) -> list[tuple[int, int, int]]:
     return [(span.start, span.end, span.index) for span in spans]
 
 
-def moved(span: Span, by: int) -> Span:
+def moved(span: Span, by: int, index_by: int) -> Span:
     culprit = span.culprit and (span.culprit[0] + by, span.culprit[1])
-    return replace(span, start=span.start + by, end=span.end + by, culprit=culprit)
+    start, end, index = span.start + by, span.end + by, span.index + index_by
+    return replace(span, start=start, end=end, index=index, culprit=culprit)
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
@@ -82,6 +83,6 @@ def _joined(span: Span, block: Block) -> Span:
     that the ranks go on from the same one.
     """
     start, end = extent(block)
-    index = 0 if block.plain else block.index
+    index = block.index - block.plain  # A plain one has the index of the block after it.
     own = replace(span, start=start, end=max(end, span.start + 1), index=index)
     return merged([replace(span, end=max(span.end, start + 1)), own])[0]

@@ -4,24 +4,23 @@
    caller's tag. So whatever ends a collective ends a split, wherever it has come to.
 2. A rank makes its new communicator before it confirms. So none can use the new group before all
    can hear its notices.
-3. A rank may still leave the new group before another has made it. So a split keeps the notices for
-   unknown groups that come during its first step, and its communicator is given its own.
+3. A rank may still leave the new group before another has made it. So a split keeps the goodbyes
+   that come during its first step, and its communicator is given its own. A context starts as its
+   split's topic does, and only those are kept: no later split on that topic can end meanwhile.
 4. A new communicator that the program will never get is closed.
 """
 
 import hashlib
-from collections import deque
 from collections.abc import Sequence
 
 from nuvec.protocol import causes
 from nuvec.protocol.actions import Confirm, Outbox
 from nuvec.protocol.communicator import Communicator, Job
 from nuvec.protocol.requests import Request
-from nuvec.wire.notices import Cause, Notice
+from nuvec.wire import notices
+from nuvec.wire.notices import Cause, Goodbye, Notice, Relayed
 
-# Most are for groups that this rank is not in, so only the newest are kept. An early goodbye
-# matters only for a moment: the parent's own goodbye or abort follows it, and ends the split.
-EARLY_NOTICES = 4096
+_PREFIX = 4  # of a context's 12 bytes
 
 
 class Split:
@@ -29,9 +28,16 @@ class Split:
         self.parent, self.gather, self.confirm = parent, gather, confirm
         self.child: Communicator | None = None
         self.dialling: set[int] = set()
-        self.early: deque[tuple[int, Notice]] = deque(maxlen=EARLY_NOTICES)  # with their senders
+        self.early: list[tuple[int, Notice]] = []  # with their senders
         self._ranks: list[int] = []  # the child's, in the parent
         self._problem = ""
+
+    def on_early_notice(self, sender: int, notice: Notice) -> None:
+        """It is for a group that this rank does not have. Raises `ProtocolError`."""
+        if notice.context[:_PREFIX] == self.gather.topic[:_PREFIX]:
+            inner = notices.decode(notice.notice) if isinstance(notice, Relayed) else notice
+            if isinstance(inner, Goodbye):
+                self.early.append((sender, notice))
 
     def on_gathered(self, outbox: Outbox, job: Job, rows: Sequence[Sequence[int]]) -> Communicator:
         """`rows` has each rank's colour, key and a random number."""
@@ -39,7 +45,8 @@ class Split:
         color = rows[parent.rank][0]
         order = sorted((row[1], rank) for rank, row in enumerate(rows) if row[0] == color)
         self._ranks = [rank for _, rank in order]
-        context = hashlib.sha256(parent.context + repr((color, rows)).encode()).digest()[:12]
+        digest = hashlib.sha256(parent.context + repr((color, rows)).encode()).digest()
+        context = self.gather.topic[:_PREFIX] + digest[_PREFIX:12]
         members = tuple(parent.members[rank] for rank in self._ranks)
         child = self.child = parent.children[context] = Communicator(outbox, job, context, members)
         self.dialling = child.relay.neighbours() - outbox.linked

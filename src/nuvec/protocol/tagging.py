@@ -6,12 +6,15 @@
 3. A plain block that is aborted stays in force until the program has been given the error. A block
    that is entered before then is the one that the other ranks gave up.
 4. A program may never come to a block that another rank gave up, so only so many aborts are kept.
+   The tag of an older one is *forgotten*. So is a tag that is aborted after its index was lost.
+5. A rank that comes to a forgotten tag cannot tell the others' block, so the group fails.
 """
 
+import math
 from collections import OrderedDict
 from itertools import islice
 
-from nuvec.protocol import causes
+from nuvec.protocol import causes, tags
 from nuvec.protocol.aborts import Abort
 from nuvec.protocol.actions import Outbox, Pause
 from nuvec.protocol.departures import Departures
@@ -23,23 +26,23 @@ from nuvec.protocol.tags import TagState, TagTable
 from nuvec.protocol.trimming import Trimmer
 from nuvec.wire.notices import Aborted, Cause
 
-MAX_ABORTS = 16384
-
 
 class Tagging:
     def __init__(
         self,
         outbox: Outbox,
         relay: Relay,
-        tags: TagTable,
+        table: TagTable,
         requests: RequestTable,
         trimmer: Trimmer,
         departures: Departures,
         routes: Routes,
     ) -> None:
         self.aborts: OrderedDict[bytes, Abort] = OrderedDict()  # by tag id, the oldest first
-        self._parts = outbox, relay, requests, trimmer, departures
-        self._outbox, self._rank, self._tags, self._trimmer = outbox, relay.rank, tags, trimmer
+        self.failure: Cause | None = None  # what the group has to fail with, by rule 5
+        self._weight = 0  # of all those aborts
+        self._parts = outbox, relay, requests, trimmer, departures, self._refusal
+        self._outbox, self._rank, self._tags, self._trimmer = outbox, relay.rank, table, trimmer
         self._routes = routes
         self._in_round: set[bytes] = set()
 
@@ -119,12 +122,16 @@ class Tagging:
         """Call when anything about a tag has changed."""
         if state.aborting:
             abort = self.aborts[state.id]
+            self._weight -= abort.weight
             abort.advance()
+            self._weight += abort.weight
             (self._in_round.add if state.paused else self._in_round.discard)(state.id)
             if abort.is_over:
                 state.aborting = False
                 del self.aborts[state.id]
             self._routes.release(state.topic)
+            if self._weight > tags.REMEMBERED:
+                self._forget_oldest()
         self._tags.tidy(state)
         self._trimmer.review()
 
@@ -139,8 +146,8 @@ class Tagging:
 
     def _begin(self, state: TagState, plain: bool) -> Block:
         block = state.begin_block(plain, self._outbox.serial)
-        if state.aborting:
-            self.aborts[state.id].place(block)
+        if state.aborting or state.id in self._tags.forgotten:
+            self._abort_of(state).place(block)
         else:
             state.place_block(block)
         return block
@@ -148,19 +155,27 @@ class Tagging:
     def _abort_of(self, state: TagState) -> Abort:
         if not state.aborting:
             state.aborting = True
-            if len(self.aborts) - len(self._in_round) >= MAX_ABORTS:
-                self._forget_oldest()
             self.aborts[state.id] = Abort(state, *self._parts)
+            if state.id in self._tags.lost_index:
+                self._tags.forgotten.add(state.id)
         return self.aborts[state.id]
 
     def _forget_oldest(self) -> None:
-        # Two tries for each new abort get past those that are still in use.
+        # Two tries each time get past those that are still in use.
         for tag_id, abort in list(islice(self.aborts.items(), 2)):
-            block = abort.state.block
-            if abort.is_voting or (block and block.depth and not block.plain):
+            if not abort.can_be_forgotten:
                 self.aborts.move_to_end(tag_id)
-            else:
+            elif self._weight > tags.REMEMBERED:
+                self._weight -= abort.weight
+                self._tags.forgotten.add(tag_id)
                 abort.forget()
                 abort.state.aborting = False
                 del self.aborts[tag_id]
                 self._tags.tidy(abort.state)
+
+    def _refusal(self, state: TagState) -> Cause | None:
+        if state.id not in self._tags.forgotten:
+            return None
+        self.failure = self.failure or causes.forgotten(self._rank, tags.REMEMBERED)
+        self._outbox.tick_by(-math.inf)
+        return self.failure

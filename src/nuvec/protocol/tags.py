@@ -2,10 +2,13 @@
 
 1. A tag's collectives pair in call order, so the n-th has position n on every rank.
 2. A block is known by the positions of its collectives. That needs no agreement and no message,
-   and it is the same on every rank if they all enter the same blocks, each with a collective.
+   and it is the same on every rank if they all enter the same blocks. Blocks with no collective
+   share a position, and are told apart by their *index* there.
 3. A block is remembered while it is the tag's latest, or while anything of it is in flight.
-4. A tag with nothing in flight is *idle*. It is forgotten once its count has been trimmed away,
-   as `trimming.py` explains.
+4. A tag with nothing in flight is *idle*. It is forgotten once its count and index have been
+   trimmed away, as `trimming.py` explains.
+5. No trim removes an index that differs from rank 0's, or a count of refused calls. Only so many of
+   those are kept. The tags of older ones go into filters, for `tagging.py` to refuse.
 """
 
 from collections import OrderedDict
@@ -13,19 +16,16 @@ from collections.abc import Iterator
 
 from nuvec.protocol.matching import Mailbox
 from nuvec.protocol.requests import ALL, Block, Tag
+from nuvec.protocol.tag_filter import TagFilter
 from nuvec.wire import frames
 
-# A block with no collective has no position of its own. This many are remembered after their end,
-# so that a rank can tell that it has already left one that another rank aborts.
-_RECENT_BLOCKS = 1024
-# A refused call must show at its tag's next call, however much later. This only bounds the memory.
-_REFUSALS = 65536
+REMEMBERED = 32768  # indices, counts of refused calls, and aborts: so many of each
 
 
 class TagState:
     __slots__ = (
-        "aborting", "block", "blocks", "count", "id", "mailboxes", "number", "origin", "paused",
-        "placed", "switches", "topic",
+        "aborting", "block", "blocks", "count", "id", "index_origins", "mailboxes", "number",
+        "origin", "paused", "placed", "switches", "topic",
     )  # fmt: skip
 
     def __init__(self, tag_id: bytes) -> None:
@@ -33,6 +33,7 @@ class TagState:
         self.topic = frames.collective_topic(tag_id)
         self.count = 0  # the position of the next collective
         self.origin = 0  # the position that is 0 on the wire
+        self.index_origins: dict[int, int] = {}  # per position, the index that is 0 on the wire
         # Goes into the next collective's header. Untagged, it counts every call. With a tag it
         # counts the calls that were refused for their arguments since the last one that started.
         self.number = 0
@@ -43,6 +44,16 @@ class TagState:
         self.aborting = False  # an `Abort` is at work on it
         self.paused = False
         self.switches: tuple[int, ...] = (0, 0)  # the positions at which its route changes
+
+    @property
+    def index(self) -> int:
+        """That of the next block."""
+        last = self.placed
+        return last.index + (not last.plain) if last and last.start == self.count else 0
+
+    @property
+    def index_on_wire(self) -> int:
+        return self.index - self.index_origins.get(self.count, 0)
 
     def begin_block(self, plain: bool, serial: int) -> Block:
         last, block = self.block, Block(plain, serial)
@@ -56,11 +67,11 @@ class TagState:
         return block
 
     def place_block(self, block: Block) -> None:
-        last, self.placed = self.placed, block
+        if last := self.placed:
+            block.index = self.index
+        self.placed = block
         block.placed = True
         block.start = block.end = self.count
-        if last and last.start == self.count:
-            block.index = last.index + (not last.plain)
         if last and last.plain and last.requests and not block.plain:
             block.follows_plain = next(reversed(last.requests)).peer != ALL
 
@@ -75,14 +86,16 @@ class TagTable:
         self.untagged = TagState(frames.tag_id(context, None))
         self.busy = {self.untagged.id: self.untagged}
         self.idle: dict[bytes, TagState] = {}  # with a count that is still to be trimmed
-        self._recent: OrderedDict[bytes, TagState] = OrderedDict()
+        self.indices: OrderedDict[bytes, int] = OrderedDict()  # of the tags with only that left
+        self.forgotten = TagFilter()  # the tags that this rank can no longer use
+        self.lost_index = TagFilter()  # those that it can use until their next abort
         self._refusals: OrderedDict[bytes, int] = OrderedDict()
 
     def __iter__(self) -> Iterator[TagState]:
-        return iter([*self.busy.values(), *self.idle.values(), *self._recent.values()])
+        return iter([*self.busy.values(), *self.idle.values()])
 
     def find(self, tag_id: bytes) -> TagState | None:
-        return self.busy.get(tag_id) or self.idle.get(tag_id) or self._recent.get(tag_id)
+        return self.busy.get(tag_id) or self.idle.get(tag_id)
 
     def open(self, tag: Tag | None) -> TagState:
         """Follow with `tidy`, unless something is left in flight under the tag."""
@@ -91,9 +104,11 @@ class TagTable:
     def open_id(self, tag_id: bytes) -> TagState:
         state = self.busy.get(tag_id)
         if state is None:
-            state = self.idle.pop(tag_id, None) or self._recent.pop(tag_id, None)
+            state = self.idle.pop(tag_id, None)
             if state is None:
                 state = TagState(tag_id)
+                if self.indices and (index := self.indices.pop(tag_id, 0)):
+                    state.index_origins[0] = -index
                 if self._refusals:
                     state.number = self._refusals.pop(tag_id, 0)
             self.busy[tag_id] = state
@@ -112,25 +127,25 @@ class TagTable:
         del self.busy[state.id]
         if state.count != state.origin:
             self.idle[state.id] = state
-        elif block and not (block.plain or block.cause) and block.start == block.end:
-            self._recent[state.id] = state
-            if len(self._recent) > _RECENT_BLOCKS:
-                self._forget(self._recent.popitem(last=False)[1])
-        else:
-            self._forget(state)
+            return
+        if index := state.index_on_wire:
+            _keep(self.indices, state.id, index, self.lost_index)
+        if state.number and not (block and block.cause):
+            _keep(self._refusals, state.id, state.number, self.forgotten)
 
-    def trim(self, tag_id: bytes, count: int) -> None:
-        state = self.idle.get(tag_id)
-        is_usual = state and state.block and state.block.end > state.block.start
-        if state and is_usual and not state.number and state.count - state.origin == count:
-            del self.idle[tag_id]
-        else:
-            state = self.open_id(tag_id)
-            state.origin += count
-            self.tidy(state)
+    def trim(self, tag_id: bytes, count: int, index: int) -> None:
+        state = self.open_id(tag_id)
+        state.origin += count
+        origins = state.index_origins
+        if origins and not state.aborting:
+            oldest = next(iter(state.blocks)).start if state.blocks else state.count
+            origins = state.index_origins = {at: n for at, n in origins.items() if at >= oldest}
+        if index:
+            origins[state.origin] = origins.get(state.origin, 0) + index
+        self.tidy(state)
 
-    def _forget(self, state: TagState) -> None:
-        if state.number and not (state.block and state.block.cause):
-            self._refusals[state.id] = state.number
-            if len(self._refusals) > _REFUSALS:
-                self._refusals.popitem(last=False)
+
+def _keep(table: OrderedDict[bytes, int], tag_id: bytes, value: int, overflow: TagFilter) -> None:
+    table[tag_id] = value
+    if len(table) > REMEMBERED:
+        overflow.add(table.popitem(last=False)[0])

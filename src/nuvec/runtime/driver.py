@@ -361,7 +361,7 @@ class Driver:
             self._actions.append(actions.Collect(topic))
 
     def _on_dialled(self, peer: int, problem: notices.Cause | None) -> None:
-        self._rank.on_dialled(peer, problem)
+        self._rank.on_dialled(peer, problem, self._host.now())
         self.sequences.on_dialled(peer, problem)
 
     def _on_sealed(self) -> None:

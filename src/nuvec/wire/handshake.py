@@ -23,7 +23,7 @@ from typing import Protocol
 import msgspec
 
 MAGIC = b"\x89nuvec"
-VERSIONS = (2, 2)  # the lowest and the highest that this release speaks
+VERSIONS = (3, 3)  # the lowest and the highest that this release speaks
 ID_BYTES = 16
 NO_JOB = bytes(ID_BYTES)
 MAX_BODY = 512

@@ -38,7 +38,8 @@ class Base(msgspec.Struct, frozen=True, array_like=True):
     """What the sender counts a tag's positions from."""
 
     epoch: int  # how many trims it has applied
-    trimmed: int  # what the last of them took off this tag
+    trimmed: int  # what the last of them took off this tag's positions
+    index: int  # and off the indices of the blocks at the position that is now 0
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
@@ -85,16 +86,20 @@ class Released(_Notice, frozen=True):
 
 
 class Trim(_Notice, frozen=True):
-    """From rank 0: take these numbers off the tags' counts, which begins this epoch."""
+    """From rank 0: take these numbers off the tags' counts and indices, which begins this epoch."""
 
     epoch: int
-    counts: dict[bytes, int]
+    counts: dict[bytes, tuple[int, int]]
 
 
 class Trimmed(_Notice, frozen=True):
     """The sender has begun this epoch."""
 
     epoch: int
+
+
+class Overdue(_Notice, frozen=True):
+    """The goodbye that follows gives up what the sender had meant to flush."""
 
 
 class Counts(_Notice, frozen=True):
@@ -107,7 +112,8 @@ class Left(_Notice, frozen=True):
     """The sender is closing, and has sent all of its `Counts`.
 
     The final one lists the ranks that it has links to, which get a `Drained`. `after` is the first
-    rank that the sender knows to have left, which may well be why it leaves too.
+    rank that the sender knows to have left, which may well be why it leaves too. That one need not
+    be in the communicator, so it is numbered as in the job.
     """
 
     linked: tuple[int, ...] | None
@@ -147,7 +153,10 @@ class Pull(_Notice, frozen=True):
 
 
 class Query(_Notice, frozen=True):
-    """Who has made this tag's collective at `position`? The asker's has this serial."""
+    """Who has made this tag's collective at `position`? The asker's has this serial.
+
+    A negative serial asks only who is alive.
+    """
 
     serial: int
     tag: bytes
@@ -210,15 +219,14 @@ class Relayed(_Notice, frozen=True):
     notice: bytes
 
 
+Goodbye: TypeAlias = Overdue | Counts | Left | Drained
 Notice: TypeAlias = (
     Failed
     | Aborted
     | Released
     | Trim
     | Trimmed
-    | Counts
-    | Left
-    | Drained
+    | Goodbye
     | Retired
     | Credit
     | Clock

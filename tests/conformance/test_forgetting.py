@@ -1,0 +1,154 @@
+"""What a rank keeps of tags is bounded, and what it forgets never pairs the wrong calls."""
+
+import asyncio
+import contextlib
+
+import numpy as np
+import pytest
+
+from nuvec import AbortedError, GroupTimeoutError, MismatchError
+from nuvec.protocol import tags, trimming
+from tests.support.clusters import NATIVE, running
+from tests.support.internals import busy_tags, communicator_of
+from tests.support.values import eventually
+
+LIMIT = 20
+
+
+@pytest.fixture(autouse=True)
+def small_limits(monkeypatch):
+    monkeypatch.setattr(tags, "REMEMBERED", LIMIT)
+    monkeypatch.setattr(trimming, "IDLE_TAGS", 4)
+
+
+def abort(group, tag):
+    with contextlib.suppress(KeyError), group.tagged(tag):
+        raise KeyError
+
+
+def pass_through(group, tag):
+    with group.tagged(tag):
+        pass
+
+
+async def block_sum(group, value, tag):
+    async with group.tagged(tag) as view:
+        return int(await view.all_sum(np.array(value)))
+
+
+async def settle(ranks):
+    await ranks.each(lambda group: group.barrier())
+    await eventually(lambda: not any(communicator_of(g).tagging.is_voting for g in ranks))
+
+
+async def check_fails_at_the_limit(ranks, call):
+    with pytest.raises(MismatchError, match=f"limit of {LIMIT} "):
+        await call
+    for group in ranks:
+        assert f"limit of {LIMIT} " in str(await group.wait_failed())
+
+
+async def test_a_rank_that_is_behind_by_the_limit_is_told_of_every_abort():
+    async with running(NATIVE, 2) as ranks:
+        for tag in range(LIMIT):
+            abort(ranks[0], tag)
+        await settle(ranks)
+        for tag in range(LIMIT):
+            with pytest.raises(AbortedError, match="KeyError"):
+                await block_sum(ranks[1], 1, tag)
+        assert await ranks.each(lambda group: block_sum(group, 1, 0)) == [2, 2]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.parametrize(("tag_count", "in_a_block"), [(1, True), (1000, True), (1000, False)])
+async def test_coming_to_a_forgotten_abort_fails_the_group(late, tag_count, in_a_block):
+    async with running(NATIVE, 2) as ranks:
+        early = ranks[1 - late]
+        for number in range(3 * LIMIT):
+            abort(early, number % tag_count)
+            await settle(ranks)
+        assert sum(a.weight for a in communicator_of(ranks[late]).tagging.aborts.values()) <= LIMIT
+        assert await ranks.each(lambda group: block_sum(group, 1, "other")) == [2, 2]
+
+        retry = asyncio.ensure_future(block_sum(early, 10, 0))
+        with pytest.raises(MismatchError):
+            for _ in range(LIMIT + 1):  # It may still have the later aborts of the tag.
+                with contextlib.suppress(AbortedError):
+                    if in_a_block:
+                        await block_sum(ranks[late], 1, 0)
+                    else:
+                        await ranks[late].all_sum(np.array(1), tag=0)
+        await check_fails_at_the_limit(ranks, retry)
+
+
+async def test_a_rank_that_never_comes_to_the_aborts_stays_healthy_in_bounded_memory():
+    async with running(NATIVE, 3) as ranks:
+        for tag in range(5 * LIMIT):
+            abort(ranks[0], tag)
+            abort(ranks[1], tag)
+        await settle(ranks)
+        await eventually(lambda: [busy_tags(group) for group in ranks] == [0, 0, LIMIT])
+        assert await ranks.each(lambda group: block_sum(group, 1, "other")) == [3] * 3
+
+
+async def test_ranks_that_enter_the_same_blocks_never_forget_anything():
+    async with running(NATIVE, 3) as ranks:
+        for number in range(10 * LIMIT):
+            for group in ranks:
+                (abort if number % 4 == group.rank else pass_through)(group, number)
+            if number % 4 == 0:
+                await settle(ranks)
+        await eventually(lambda: not any(map(busy_tags, ranks)))
+        for tag in range(10 * LIMIT):
+            assert await ranks.each(lambda group, tag=tag: block_sum(group, 1, tag)) == [3] * 3
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+async def test_a_block_with_no_collective_is_aborted_long_after_another_rank_left_it(slow):
+    async with running(NATIVE, 2) as ranks:
+        for group in ranks:
+            pass_through(group, "job")
+        pass_through(ranks[1 - slow], "job")
+        for tag in range(3 * LIMIT):
+            for group in ranks:
+                pass_through(group, tag)
+            await settle(ranks)
+        abort(ranks[slow], "job")
+        await settle(ranks)
+        assert await ranks.each(lambda group: block_sum(group, 1, "job")) == [2, 2]
+
+
+async def test_a_tag_whose_index_is_lost_works_until_it_is_aborted():
+    async with running(NATIVE, 2) as ranks:
+        for tag in range(2 * LIMIT):
+            pass_through(ranks[1], tag)
+        assert len(communicator_of(ranks[1]).tags.indices) == LIMIT
+        pass_through(ranks[0], 1)
+        assert await ranks.each(lambda group: block_sum(group, 1, 1)) == [2, 2]
+
+        abort(ranks[0], 0)
+        await settle(ranks)
+        retry = asyncio.ensure_future(block_sum(ranks[0], 1, 0))
+        with pytest.raises(AbortedError):
+            await block_sum(ranks[1], 1, 0)
+        await check_fails_at_the_limit(ranks, block_sum(ranks[1], 10, 0))
+        await check_fails_at_the_limit(ranks, retry)
+
+
+async def test_a_forgotten_refusal_does_not_pair_the_next_call_with_the_refused_one():
+    async with running(NATIVE, 2) as ranks:
+        waiting = ranks[1].all_sum(np.array(1), tag=0)
+        for tag in range(2 * LIMIT):
+            with pytest.raises(TypeError):
+                ranks[0].all_sum("no array", tag=tag)
+        await check_fails_at_the_limit(ranks, ranks[0].all_sum(np.array(10), tag=0))
+        await check_fails_at_the_limit(ranks, waiting)
+
+
+async def test_a_forgotten_timeout_in_no_block_fails_the_group_too():
+    async with running(NATIVE, 2) as ranks:
+        for tag in range(2 * LIMIT):
+            with pytest.raises(GroupTimeoutError):
+                await ranks[0].barrier(tag=tag, timeout=1e-6)
+        await settle(ranks)
+        await check_fails_at_the_limit(ranks, ranks[1].barrier(tag=0))
