@@ -6,11 +6,14 @@ import dataclasses
 import datetime as dt
 import decimal
 import enum
+import functools
 import random
 import struct
 import sys
+import tracemalloc
 import uuid
 
+import attrs
 import msgspec
 import numpy as np
 import pytest
@@ -18,8 +21,8 @@ from msgspec.msgpack import Ext
 
 import nuvec
 from nuvec.arrays import Input
-from nuvec.arrays.conversion import MAX_DEPTH
-from nuvec.arrays.serialization import decode, encode
+from nuvec.arrays.conversion import MAX_DEPTH, convert
+from nuvec.arrays.serialization import decode, encode, to_type
 from nuvec.wire.frames import ProtocolError
 from tests.support.values import MIB, SUMMABLE, assert_same, sample
 
@@ -119,11 +122,82 @@ def test_keys_that_would_become_one_are_refused(keys):
 def test_a_value_that_would_lose_its_meaning_is_refused():
     times = [kind(1, unit) for kind in (np.datetime64, np.timedelta64) for unit in ("ns", "D", "Y")]
     others = [np.zeros((), "i4,i4")[()], np.ma.array([1]), np.array(["a"]), np.array(times[:1])]
+    others += [dt.time(tzinfo=dt.timezone(dt.timedelta(seconds=61))), Row(msgspec.UNSET)]
+    others += [subclass(base)() for base in (int, float, str, bytes)]
     for value in (*times, *others, 1j, object(), Record, range(2)):
         with pytest.raises(TypeError):
             encode({"key": [value]})
     with pytest.raises(TypeError, match="lose its unit"):
         encode({times[0]: 1})
+
+
+@pytest.mark.parametrize("slots", [True, False])
+def test_every_field_of_an_attrs_class_arrives(slots):
+    @attrs.define(slots=slots, unsafe_hash=True, cache_hash=True)
+    class State:
+        step: int
+        _seed: int = 0
+
+        @functools.cached_property
+        def next_step(self):
+            return self.step + 1
+
+    state = State(1, 1 << 70)
+    assert state.next_step == 2 and hash(state)
+    assert arrived(state) == {"step": 1, "_seed": 1 << 70}
+    assert to_type(arrived(state), State) == state
+
+
+class Open(msgspec.Struct, dict=True):
+    value: int
+
+
+class Slotted:
+    __slots__ = ("unit",)
+
+
+def subclass(*bases, **members):
+    return type("Subclass", bases, members)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        dataclasses.make_dataclass("Plain", ["value"])(1),
+        dataclasses.make_dataclass("Tight", ["value"], bases=(Slotted,), slots=True)(1),
+        attrs.make_class("Loose", ["value"])(1),
+        Open(1),
+        *(subclass(base)() for base in (dict, list, tuple, set)),
+        subclass(list, __slots__=("unit",))(),
+        np.ones(2).view(subclass(np.ndarray)),
+    ],
+    ids=lambda value: type(value).__mro__[-2].__name__,
+)
+def test_an_attribute_that_would_not_arrive_is_refused(value):
+    encode(value)
+    value.unit = "metres"
+    with pytest.raises(TypeError, match="would lose its attribute 'unit'"):
+        encode([value])
+
+
+def test_attributes_that_lose_nothing_are_let_through(tmp_path):
+    @dataclasses.dataclass
+    class Derived:
+        value: int
+
+        def __post_init__(self):
+            self.double = 2 * self.value
+
+    assert to_type(arrived(Derived(2)), Derived).double == 4
+    mirrored = collections.OrderedDict(a=[1])
+    mirrored.a, mirrored.absent, mirrored._metadata = mirrored["a"], None, {}
+    assert arrived(mirrored) == {"a": [1]}
+    assert_same(arrived(np.memmap(tmp_path / "map", "u1", "w+", shape=2)), np.zeros(2, "u1"))
+
+
+def test_a_dict_that_keeps_its_items_elsewhere_arrives_with_them():
+    proxy = subclass(dict, __len__=lambda _: 1, items=lambda _: [("a", 1)])
+    assert arrived(proxy()) == {"a": 1}
 
 
 def test_arrays_arrive_as_separate_writable_copies_in_any_layout():
@@ -163,6 +237,33 @@ def test_the_limits_are_refused_by_name():
     for large in (np.broadcast_to(np.ones(1), 1 << 40), [[bytes(MIB)] * 1024] * 1024):
         with pytest.raises(ValueError, match="256 GiB"):
             encode(large)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [1 << 8 * MIB] * 64,
+        lambda: [{1 << 8 * MIB: 0}] * 64,
+        lambda: [enum.Enum("Big", {"A": 1 << 8 * MIB}).A] * 64,
+        lambda: ["😀" * (MIB // 4)] * 64,
+        lambda: [{"😀" * (MIB // 4): 0}] * 64,
+        lambda: [Ext(78, bytes(MIB))] * 64,
+        lambda: [bytearray(MIB)] * 64,
+        lambda: [np.bytes_(b"x" * MIB)] * 64,
+        lambda: [decimal.Decimal("1" * MIB)] * 64,
+        lambda: list(map(memoryview, [bytes(MIB)] * 64)),
+        lambda: list(map(msgspec.Raw, [msgspec.msgpack.encode(bytes(MIB))] * 64)),
+    ],
+)
+def test_an_object_over_the_limit_takes_no_memory_whatever_it_is_made_of(make):
+    obj = [make()] * 4097
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="256 GiB"):
+            convert(obj, "it")  # A fault here must not go on to encode it.
+        assert tracemalloc.get_traced_memory()[1] < 16 * MIB
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_object_that_contains_itself_is_refused():

@@ -3,13 +3,15 @@
 import collections
 import contextlib
 import enum
+import itertools
 import random
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import nuvec
-from nuvec.arrays import layout
+from nuvec.arrays import layout, overlap
 from nuvec.arrays.conversion import MAX_DEPTH
 from nuvec.arrays.leaves import Leaves
 from nuvec.wire.frames import ProtocolError
@@ -128,6 +130,60 @@ def test_leaves_of_out_may_interleave_or_overlap_their_own_input(call, rows):
     line = np.arange(rows + 1.0)
     call([line[1:]], [line[:-1]])
     assert (line[:-1] == np.arange(1, rows + 1)).all()
+
+
+def nested_pairs(count):
+    line = np.ones(2 * count)
+    return [line[first :: 2 * (count - first) - 1][:2] for first in range(count)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda count: (columns := list(np.ones((2, count)).T), columns),
+        lambda count: (pairs := nested_pairs(count), pairs),
+        lambda count: (list((table := np.ones((4, count)))[1:].T), list(table[:-1].T)),
+        lambda count: (list(sliding_window_view(np.ones(2 * count - 1), count)), None),
+    ],
+    ids=["columns", "nested", "shifted", "windows"],
+)
+def test_leaves_that_interleave_are_not_compared_in_pairs(call, monkeypatch, make):
+    x, out = make(300)
+    compared = []
+    monkeypatch.setattr(
+        np, "shares_memory", lambda *_, real=np.shares_memory: compared.append(1) or real(*_)
+    )
+    call(x, out or list(np.ones((300, 300))))
+    assert len(compared) <= 300
+
+
+@pytest.mark.parametrize("few", [1, 100], ids=["marks", "pairs"])
+def test_overlap_is_found_exactly_in_any_layout(monkeypatch, few):
+    monkeypatch.setattr(overlap, "_FEW", few)
+    rng, memory = random.Random(5), np.zeros(8 * 12 * 40, "u1")
+
+    def some_view():
+        table = memory.view(rng.choice(["u2", "u4", "u8"])).reshape(12, -1)
+        row, column = rng.randrange(12), rng.randrange(table.shape[1])
+        view = table[row :: rng.choice([2, 5, -3]), column :: rng.choice([1, 1, 7, -1])]
+        return view[: rng.randint(1, 4), : rng.randint(1, 2)].transpose(
+            rng.choice([(0, 1), (1, 0)])
+        )
+
+    outcomes = []
+    for _ in range(300):
+        written = [some_view() for _ in range(rng.randint(1, 12))]
+        views = written + [rng.choice([each[::-1], some_view()]) for each in written]
+        own = [rng.choice([None] + [len(written) + n] * 30) for n in range(len(written))]
+        clashes = {
+            (one, other)
+            for one, other in itertools.combinations(range(len(views)), 2)
+            if one < len(own) and own[one] != other and np.shares_memory(views[one], views[other])
+        }
+        found = overlap.first_clash(views, list(map(overlap.address_of, views)), own)
+        assert found in (clashes or {None})
+        outcomes.append(found is None)
+    assert 50 < sum(outcomes) < 250
 
 
 def test_a_damaged_manifest_is_read_or_refused():

@@ -4,6 +4,7 @@ Whoever holds an array of PyTorch's or MLX's has imported that library already. 
 imports one, for an array that a peer has sent.
 
 conversion.py, serialization.py   objects to plain values, and those to bytes and back
+records.py                        what is in a container, a dataclass and the like
 trees.py, leaves.py               a tree's containers; its arrays, checked as an input or as `out`
 layout.py, overlap.py             where each leaf travels; which leaves share memory
 packing.py                        many arrays into one buffer

@@ -5,10 +5,9 @@ and has no limit but the stack's.
 """
 
 import copy
-import dataclasses
+import datetime
 import enum
 import math
-from collections import OrderedDict
 from collections.abc import Iterable
 from operator import length_hint
 from typing import Any
@@ -17,18 +16,21 @@ import msgspec
 import numpy as np
 
 from nuvec import arrays
+from nuvec.arrays import records
 from nuvec.wire.frames import MAX_ARRAY
 
 MAX_DEPTH = 256
 MAX_VALUES = 1 << 28
 
 _NUMBERS = frozenset((type(None), bool, int, float))
-_PLAIN = _NUMBERS | {str, bytes, list, tuple, dict}
+_CONTAINERS = frozenset((list, tuple, dict))
 _LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
 
 # How far `is_plain` looks. It counts a shared part every time, so it has to stop early.
 _QUICK_DEPTH = 32
 _QUICK_VALUES = 1 << 20  # each KiB of a string counts as one more
+
+_LARGE = 256  # bytes, from which the conversion of a value is kept for its next appearance
 
 
 class BigInt(int):
@@ -56,7 +58,7 @@ def is_plain(obj: object) -> bool:
             if kind is str or kind is bytes:
                 budget -= len(value) >> 10
                 continue
-            if kind not in _PLAIN or (budget := budget - len(value)) < 0:
+            if kind not in _CONTAINERS or (budget := budget - len(value)) < 0:
                 return False
             below += value
             if kind is dict:
@@ -67,61 +69,75 @@ def is_plain(obj: object) -> bool:
     return False
 
 
-def convert(obj: object, subject: str) -> Any:
-    """`obj` as the encoder takes it. `subject` names it in a `TypeError` or a `ValueError`."""
-    return _Converter(subject).value(obj, 0)
+def convert(obj: object, subject: str) -> tuple[Any, int]:
+    """`obj` as the encoder takes it, and about how many bytes its strings and arrays have.
+
+    `subject` names it in a `TypeError` or a `ValueError`.
+    """
+    # A `Raw` is decoded, and many may show one buffer, so at first only their bytes are counted.
+    converter = _Converter(subject, opens_raw=False)
+    converted = converter.value(obj, 0)
+    if converter.has_raw:
+        converted = (converter := _Converter(subject, opens_raw=True)).value(obj, 0)
+    return converted, converter.size
 
 
 class _Converter:
-    def __init__(self, subject: str) -> None:
-        self._subject = subject
-        self._values = self._bytes = self._deepest = 0
+    def __init__(self, subject: str, opens_raw: bool) -> None:
+        self._subject, self._opens_raw, self.has_raw = subject, opens_raw, False
+        self._values = self.size = self._deepest = 0
         self._open: set[int] = set()  # the ids of the containers that the walk is inside
-        # By id: a container, its conversion, and its values, bytes and depth. With these, parts
-        # that are shared take no time, however large they make the object.
+        # By id: a container or a large value, its conversion, and its values, bytes and depth. With
+        # these, parts that are shared take no time, however large they make the object.
         self._done: dict[int, tuple[object, Any, int, int, int]] = {}
 
     def value(self, value: Any, depth: int) -> Any:
         """It takes one frame of the stack for each level, so it has loops and no comprehensions."""
         kind = type(value)
-        if kind is str or kind is bytes:
-            self._bytes += len(value)
+        if kind is bytes or (kind is str and value.isascii()):
+            self.size += len(value)
             return value
-        if kind in _NUMBERS:
-            return BigInt(value) if kind is int and not _LEAST_INT <= value <= _MOST_INT else value
+        if kind is str and len(value) < _LARGE:
+            self.size += len(value.encode())
+            return value
+        if kind in _NUMBERS and (kind is not int or _LEAST_INT <= value <= _MOST_INT):
+            return value
         if known := self._done.get(id(value)):
             self._count(known[2], known[3], depth + known[4])
             return known[1]
-        parts = value if kind in _PLAIN else _parts_of(value)
+        parts = value if kind in _CONTAINERS else records.parts_of(value)
         if parts is None:
-            return self._other(value, depth)
+            return self._single(value, depth)
+        if kind not in _CONTAINERS:
+            self._refuse_lost_attribute(value, parts)
         if id(value) in self._open:
             raise ValueError(f"cannot send {self._subject}: a {kind.__name__} contains itself")
 
-        values, size, deepest, self._deepest = self._values, self._bytes, self._deepest, 0
+        values, size, deepest, self._deepest = self._values, self.size, self._deepest, 0
         self._open.add(id(value))
         self._count(len(parts), 0, depth + 1)
         items = parts.values() if isinstance(parts, dict) else parts
         result: Any = items
-        is_struct = kind not in _PLAIN and isinstance(value, msgspec.Struct)
+        is_struct = kind not in _CONTAINERS and isinstance(value, msgspec.Struct)
         if not _are_small_numbers(items):
             result = []
             for item in items:
-                is_unset = is_struct and item is msgspec.UNSET
+                is_unset = item is msgspec.UNSET and is_struct and not _is_array_like(value)
                 result.append(item if is_unset else self.value(item, depth + 1))
         if isinstance(parts, dict):
             result = dict(zip(self._keys(parts, depth + 1), result, strict=True))
         if is_struct:
+            self.size += sum(map(len, value.__struct_encode_fields__))
             result = _with_fields(value, result)
         self._open.remove(id(value))
         height = self._deepest - depth
-        self._done[id(value)] = value, result, self._values - values, self._bytes - size, height
+        self._done[id(value)] = value, result, self._values - values, self.size - size, height
         self._count(0, 0, deepest)
         return result
 
     def _keys(self, keys: Iterable[Any], depth: int) -> Iterable[Any]:
-        if {str}.issuperset(map(type, keys)):
-            self._bytes += sum(map(len, keys))
+        if {str}.issuperset(map(type, keys)) and all(map(str.isascii, keys)):
+            self.size += sum(map(len, keys))
             return keys
         given: dict[Any, Any] = {}  # by what arrives
         for key in keys:
@@ -137,8 +153,7 @@ class _Converter:
         if isinstance(converted, list | tuple):
             return tuple(self._hashable(item, key) for item in converted)
         if isinstance(converted, dict | msgspec.Struct | Boxed):
-            config = getattr(converted, "__struct_config__", None)
-            if config and config.array_like:
+            if _is_array_like(converted):
                 return self._hashable(self.value(msgspec.to_builtins(converted), 0), key)
             raise ValueError(
                 f"cannot send {self._subject}, since it would not decode: "
@@ -146,13 +161,44 @@ class _Converter:
             )
         return converted
 
+    def _single(self, value: Any, depth: int) -> Any:
+        """A value that is no container, though an enum or a `Raw` may stand for one."""
+        values, size, deepest, self._deepest = self._values, self.size, self._deepest, depth
+        result = self._other(value, depth)
+        if self.size - size >= _LARGE or self._values > values:
+            counts = self._values - values, self.size - size, self._deepest - depth
+            self._done[id(value)] = value, result, *counts
+        self._count(0, 0, deepest)
+        return result
+
     def _other(self, value: Any, depth: int) -> Any:
+        if (kind := type(value)) is str:
+            self.size += len(value.encode())
+            return value
+        if kind is int:
+            self.size += value.bit_length() // 8
+            return BigInt(value)
+        if kind is bytearray or (kind is memoryview and value.c_contiguous):
+            self.size += memoryview(value).nbytes
+            return value
         if isinstance(value, enum.Enum):
             return self.value(value.value, depth)
         if isinstance(value, msgspec.Raw):
-            return self.value(self._round_trip(value), depth)
+            if self._opens_raw:
+                return self.value(self._round_trip(value), depth)
+            self.has_raw = True
+            self.size += len(value)
+            return value
         if isinstance(value, msgspec.msgpack.Ext):
+            self.size += memoryview(value.data).nbytes
             return self._round_trip(value) if value.code == -1 else Boxed(value)  # -1 is a time
+        if isinstance(value, datetime.time) and value.tzinfo:
+            offset = value.utcoffset()
+            if offset is None or offset % datetime.timedelta(minutes=1):
+                raise TypeError(
+                    f"cannot send {self._subject}: {value!r} would lose its time zone, which is no "
+                    "fixed number of minutes. Pass a datetime."
+                )
         if isinstance(value, np.generic):
             if value.dtype.kind in "mM":
                 raise TypeError(
@@ -163,11 +209,20 @@ class _Converter:
                 return self.value(item, depth)
         if arrays.is_array(value):
             dtype, shape, _ = arrays.like(value)
-            self._count(0, math.prod(shape) * dtype.itemsize, depth)
+            if kind is not np.ndarray and isinstance(value, np.ndarray):
+                self._refuse_lost_attribute(value, None)
+            self.size += math.prod(shape) * dtype.itemsize
             return Boxed(value)
         arriving = self._round_trip(value)
-        self._bytes += length_hint(arriving)
+        self.size += length_hint(arriving)
         return arriving
+
+    def _refuse_lost_attribute(self, value: object, parts: Any) -> None:
+        if name := records.lost_attribute(value, parts):
+            raise TypeError(
+                f"cannot send {self._subject}: a {type(value).__name__} would lose its attribute "
+                f"{name!r}. Make that a field of a dataclass, or pass plain data."
+            )
 
     def _round_trip(self, value: object) -> Any:
         """What msgspec makes of a date, a UUID, a Decimal and the like."""
@@ -184,39 +239,22 @@ class _Converter:
 
     def _count(self, values: int, size: int, depth: int) -> None:
         self._values += values
-        self._bytes += size
+        self.size += size
         if depth > self._deepest:
             self._deepest = depth
         if depth > MAX_DEPTH:
             limit = f"{MAX_DEPTH} levels of nesting"
         elif self._values > MAX_VALUES:
             limit = f"{MAX_VALUES:,} values"
-        elif self._bytes > MAX_ARRAY:
+        elif self.size > MAX_ARRAY:
             limit = "256 GiB"
         else:
             return
         raise ValueError(f"cannot send {self._subject}: it is over the limit of {limit}")
 
 
-def _parts_of(value: Any) -> dict[Any, Any] | list[Any] | None:
-    """The entries or items of a container or a record. `None` for anything else."""
-    if isinstance(value, dict):
-        return dict(value.items() if isinstance(value, OrderedDict) else dict.items(value))
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(value)
-    if isinstance(value, msgspec.Struct):
-        return list(msgspec.structs.astuple(value))
-    if isinstance(value, type | enum.Enum):
-        return None
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
-    elif hasattr(type(value), "__attrs_attrs__"):
-        names = [*(field.name for field in value.__attrs_attrs__), *getattr(value, "__dict__", ())]
-        names = [name for name in names if not name.startswith("_")]
-    else:
-        return None
-    fields = {name: getattr(value, name, msgspec.UNSET) for name in names}
-    return {name: field for name, field in fields.items() if field is not msgspec.UNSET}
+def _is_array_like(value: object) -> bool:
+    return isinstance(value, msgspec.Struct) and value.__struct_config__.array_like
 
 
 def _with_fields(struct: msgspec.Struct, fields: list[Any]) -> msgspec.Struct:

@@ -122,15 +122,14 @@ def _check_overlap(given: Leaves, out: Leaves, views: list[NDArray]) -> None:
                 memory.append(view)
         if read and (out.places or given.places):
             places = list(map(overlap.address_of, memory))
-    for one, other in overlap.sharing(memory, places):
-        if one >= len(written):
-            continue
+    position = {index: len(written) + number for number, index in enumerate(read)}
+    own_inputs = [position.get(first[own[i]]) for i in written] if read else [None] * len(written)
+    if clash := overlap.first_clash(memory, places, own_inputs):
+        one, other = clash
         if other < len(written):
             second = f"out{out.tree.path_of(written[other])}"
-        elif (index := read[other - len(written)]) != first[own[written[one]]]:
-            second = f"{given.name}{given.tree.path_of(index)}"
         else:
-            continue
+            second = f"{given.name}{given.tree.path_of(read[other - len(written)])}"
         raise ValueError(
             f"out{out.tree.path_of(written[one])} and {second} overlap in memory, so one result "
             "would spoil the other. Pass a copy of one of them."

@@ -28,6 +28,8 @@ _EXTENSION = 78
 _HAS_ARRAYS = 0xC1  # the one byte that starts no MessagePack value
 _HEAD = struct.Struct("<BQ")
 _ALIGNMENT = 16
+# Out of memory, msgspec's `encode` crashes. `encode_into` raises `MemoryError`, but costs a copy.
+_VAST = 1 << 30
 
 _encode_plain = msgspec.msgpack.Encoder().encode
 
@@ -57,8 +59,12 @@ def encode_body(obj: object, subject: str) -> tuple[bytes, list[Any]]:
                 return _encode_plain(obj), found
             except OverflowError:  # It has an integer of more than 64 bits.
                 pass
-        converted = conversion.convert(obj, subject)
-        return msgspec.msgpack.encode(converted, enc_hook=partial(_to_extension, found)), found
+        converted, size = conversion.convert(obj, subject)
+        hook = partial(_to_extension, found)
+        if size < _VAST:
+            return msgspec.msgpack.encode(converted, enc_hook=hook), found
+        msgspec.msgpack.Encoder(enc_hook=hook).encode_into(converted, body := bytearray())
+        return bytes(body), found
     except (RecursionError, msgspec.EncodeError) as error:
         raise ValueError(f"cannot send {subject}: {error}") from None
 

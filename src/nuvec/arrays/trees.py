@@ -12,7 +12,7 @@ from nuvec.arrays.conversion import MAX_DEPTH
 
 MAX_NODES = 1 << 20
 CONTAINERS = (dict, list, tuple)
-_SIMPLE_KEYS = frozenset((str, int))
+_SIMPLE_KEYS = frozenset((str, int, bytes))
 
 # A tree's structure is its nodes, each before its children. A node is `None`, ARRAY, or for a
 # container its class and length, and for a dict its keys and what tells them from equal ones of
