@@ -86,7 +86,7 @@ async def test_one_ranks_path_may_not_hold_anothers(
     top = write(paths[0], {"d/m/config": b"outer", "d/m/m/config": b"inner"})
     (top / "alias").symlink_to("d/m")
     if not is_one_machine:
-        monkeypatch.setattr(places, "_machine", lambda: os.urandom(8).hex())
+        monkeypatch.setattr(places, "machine", lambda: os.urandom(8).hex())
     given = [top / name for name in names]
     await assert_refused(ranks, given, top, rank, given[rank], errno.EINVAL, words)
 

@@ -101,7 +101,7 @@ async def test_a_second_name_needs_room_only_as_a_copy(ranks, paths, monkeypatch
     small = shutil.disk_usage(paths[0])._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: small)
     if has_hard_links:
-        await ranks.each(sharing(paths))
+        await ranks.each(sharing([paths[0], paths[1], paths[1]]))
         assert read(paths[1]) == read(paths[0])
     else:
         monkeypatch.setattr(os, "link", failing(errno.EPERM))
@@ -118,6 +118,14 @@ async def test_too_little_disk_is_found_before_any_data_moves(ranks, paths, monk
     write(paths[2], {"a": b"?" * 600})  # Replacing it gives its room back.
     await ranks.each(sharing(given))
     assert read(paths[2]) == read(paths[0])
+
+
+async def test_ranks_that_share_a_disk_need_room_for_every_copy(ranks, paths, monkeypatch):
+    write(paths[0], {"a": bytes(600)})
+    small = shutil.disk_usage(paths[0])._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: small)
+    await assert_fails(ranks, paths, 1, paths[1] / "a", errno.ENOSPC, "1,200 bytes")
+    assert os.listdir(paths[0].parent) == ["rank0"]
 
 
 @pytest.mark.parametrize("full_at", [30_000, 100_000])

@@ -5,7 +5,6 @@ import dataclasses
 import enum
 import functools
 from collections import OrderedDict
-from collections.abc import Sequence
 from types import MemberDescriptorType
 from typing import Any
 
@@ -27,7 +26,7 @@ def parts_of(value: Any) -> dict[Any, Any] | list[Any] | None:
     if isinstance(value, msgspec.Struct):
         return list(msgspec.structs.astuple(value))
     kind: type = type(value)
-    if isinstance(value, type | enum.Enum) or (names := _fields_of(kind)) is None:
+    if (names := _fields_of(kind)) is None or isinstance(value, enum.Enum):
         return None
     fields = {name: getattr(value, name, msgspec.UNSET) for name in names}
     return {name: field for name, field in fields.items() if field is not msgspec.UNSET}
@@ -36,7 +35,8 @@ def parts_of(value: Any) -> dict[Any, Any] | list[Any] | None:
 def lost_attribute(value: Any, parts: dict[Any, Any] | list[Any] | None) -> str | None:
     """An attribute of a container, a record or a NumPy array that `parts` does not cover."""
     kind: type = type(value)
-    if isinstance(value, enum.Enum) or not (attributes := _attributes(value, kind)):
+    attributes = _attributes(value, kind)
+    if not attributes or isinstance(value, enum.Enum):
         return None
     if isinstance(value, _CONTAINERS):
         # Private ones are how such a class works, and many mirror their items as attributes.
@@ -51,8 +51,7 @@ def lost_attribute(value: Any, parts: dict[Any, Any] | list[Any] | None) -> str 
     elif any(hasattr(kind, hook) for hook in _HOOKS):
         return None  # `type=` runs it again, and it makes them.
     else:
-        fields = _fields_of(kind) or ()
-        names = [name for name in attributes if name not in fields]
+        names = list(attributes)
     for name in names:
         is_cache = isinstance(getattr(kind, name, None), functools.cached_property)
         if not (is_cache or name.startswith(("__", "_attrs_"))):
@@ -61,17 +60,21 @@ def lost_attribute(value: Any, parts: dict[Any, Any] | list[Any] | None) -> str 
 
 
 @functools.lru_cache(maxsize=256)
-def _fields_of(kind: Any) -> Sequence[str] | None:
+def _fields_of(kind: Any) -> tuple[str, ...] | None:
     if dataclasses.is_dataclass(kind):
-        return [field.name for field in dataclasses.fields(kind)]
+        return tuple(field.name for field in dataclasses.fields(kind))
     if hasattr(kind, "__attrs_attrs__"):
-        return [field.name for field in kind.__attrs_attrs__]
+        return tuple(field.name for field in kind.__attrs_attrs__)
     return kind.__struct_fields__ if issubclass(kind, msgspec.Struct) else None
 
 
 def _attributes(value: Any, kind: type) -> dict[str, Any]:
-    own = getattr(value, "__dict__", {})
-    found = {} if own is value else {k: each for k, each in own.items() if isinstance(k, str)}
+    """Those that are not the fields of a record."""
+    own, found = getattr(value, "__dict__", None), {}
+    if own and own is not value:
+        fields = () if isinstance(value, _CONTAINERS) else _fields_of(kind) or ()
+        if tuple(own) != fields:
+            found = {k: each for k, each in own.items() if isinstance(k, str) and k not in fields}
     for name, slot in _slots_of(kind):
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(value)

@@ -13,6 +13,8 @@ from nuvec.files.manifest import joined
 from nuvec.files.places import folded
 from nuvec.files.staging import Staging
 
+Room = dict[int, int]  # bytes, by device
+
 _TAKEN_ANYWHERE = re.compile(rb"[\w.+-]{0,99}\w")
 
 
@@ -43,15 +45,17 @@ def check_room(
     changes: Changes,
     stagings: dict[bytes, Staging],
     held: dict[int, int],
-) -> None:
+    claimed: Room,
+) -> Room:
     """A file needs room beside the one that it replaces, which then gives its own back.
 
-    `held` has the bytes of each blob that its partial file has.
+    `held` has the bytes of each blob that its partial file has, and `claimed` is what other ranks
+    on this machine need. Returns what this one does.
     """
     devices = {mount: os.fstat(each.folder).st_dev for mount, each in stagings.items()}
     disks = {devices[m]: shutil.disk_usage(joined(destination.base, m)) for m in stagings}
     links: dict[bytes, bool] = {}  # by mount, whether it has hard links
-    used, most = Counter[int](), Counter[int]()
+    used, most = Counter(claimed), Counter(claimed)
     culprit: tuple[int, bytes] | None = None
     # This is the order of the writing: first what needs no data.
     for blob in sorted(changes.files, key=lambda blob: (blob not in changes.origins, blob)):
@@ -78,6 +82,7 @@ def check_room(
         need, free = most[device], disks[device].free
         reason = f"the broadcast needs {need:,} bytes of disk there, and {free:,} are free"
         raise Fault("write", path, errno.ENOSPC, reason)
+    return dict(most - Counter(claimed))
 
 
 def _has_hard_links(staging: Staging) -> bool:

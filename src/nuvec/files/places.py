@@ -77,7 +77,7 @@ def locate(path: bytes, is_folder: bool) -> Place:
         raise OSError(errno.ENOTDIR, "a name on the way to it is not a folder")
     real = Path(os.fsdecode(folder)).resolve()
     above = [Inode.of(each.stat()) for each in (real, *real.parents)]
-    return Place(_machine(), path, above, below)
+    return Place(machine(), path, above, below)
 
 
 def spots_to(path: bytes) -> Iterator[Spot]:
@@ -117,7 +117,7 @@ def folded(name: bytes) -> str:
     return text.casefold().rstrip(". ")
 
 
-def _machine() -> str:
+def machine() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text()  # the same in each container
     except OSError:

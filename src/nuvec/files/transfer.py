@@ -29,7 +29,7 @@ from nuvec.files.pipeline import ChunkReader, Reader, read_chunk
 from nuvec.files.places import Place
 from nuvec.files.source import Source
 from nuvec.files.survey import Survey
-from nuvec.files.writer import Writer, discard_partials, remove_if_empty
+from nuvec.files.writer import Needs, Writer, discard_partials, remove_if_empty
 from nuvec.group import Group
 
 Lengths = dict[int, int]  # bytes from the start of each file, by its place in the manifest
@@ -176,16 +176,19 @@ class _Transfer:
         peers, files = self._peers, self._manifest.files
         writer = self._writer if self._writer and self._writer.staging.is_locked else None
         partials = (peers.attempt(writer.partials) if writer else None) or {}
-        needs = peers.step(partial(writer.check, partials) if writer else None, list[int])
+        needs = peers.step(partial(writer.check, partials) if writer else None, Needs)
+        others = [each for rank, each in enumerate(needs) if each and rank != peers.view.rank]
         matching: Lengths = {}
         if source := self._source:
-            needed = {blob for blobs in needs for blob in blobs or ()}
+            needed = {blob for each in others for blob in each.blobs}
             peers.attempt(partial(source.digests, needed, peers.check))
             self._offer(partial(self._hash, source.read_again))
         else:
             matching = self._compare(partials, writer.read if writer else None)
         first: Lengths = {}
-        for starts in peers.step(partial(writer.plan, matching) if writer else None, Lengths):
+        for starts in peers.step(
+            partial(writer.plan, matching, others) if writer else None, Lengths
+        ):
             first |= {file: min(n, first.get(file, n)) for file, n in (starts or {}).items()}
         self._made = []
         if writer:

@@ -8,16 +8,25 @@ import contextlib
 import errno
 import os
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from nuvec.files import blocks, disks
 from nuvec.files.blocks import Block, read_into
 from nuvec.files.destination import Changes, Destination
 from nuvec.files.errors import Fault, trying_to
 from nuvec.files.manifest import joined
+from nuvec.files.places import machine
 from nuvec.files.staging import Staging, make_folder, open_below, short_name
 
 _ATTEMPTS = 8  # at making a folder that a failed broadcast is removing, as it found it missing too
+
+
+class Needs(NamedTuple):
+    blobs: list[int]
+    machine: str
+    room: disks.Room
 
 
 class Writer:
@@ -68,25 +77,27 @@ class Writer:
         self._homes |= {b: self._stagings[self._mount(self._first[b])] for b in blobs.values()}
         return lengths
 
-    def check(self, partials: dict[int, int]) -> list[int]:
-        """Gives the blobs that it needs, once it is clear that the disks can take them."""
+    def check(self, partials: dict[int, int]) -> Needs:
+        """Whether the disks can take it all, if the partial files are right."""
         disks.check_names(self._destination, self._changes, self._stagings)
-        self._check_room(partials)
-        return list(self._first)
+        return Needs(list(self._first), machine(), self._check_room(partials, {}))
 
     def read(self, block: Block, view: memoryview) -> None:
         with self._open_partial(self._first[block.file], self._homes[block.file]) as descriptor:
             if not read_into(view, descriptor, block.start):
                 raise OSError(errno.EBUSY, "its partial file changed during the broadcast")
 
-    def plan(self, matching: dict[int, int]) -> dict[int, int]:
-        """Gives the first byte that it lacks of each blob."""
+    def plan(self, matching: dict[int, int], others: list[Needs]) -> dict[int, int]:
+        """Gives the first byte that it lacks of each blob. `others` are the other writers'."""
         for blob, length in matching.items():
             with self._open_partial(self._first[blob], self._homes[blob]) as descriptor:
                 os.ftruncate(descriptor, length)
         self._starts = {blob: matching.get(blob, 0) for blob in self._first}
-        if matching:
-            self._check_room(matching)
+        here = machine()
+        claimed = sum(
+            (Counter(each.room) for each in others if each.machine == here), Counter[int]()
+        )
+        self._check_room(matching, claimed)
         return self._starts
 
     def prepare(self) -> None:
@@ -167,9 +178,9 @@ class Writer:
                 _write_all(descriptor, view, offset)
             self._set_executable(file, descriptor)
 
-    def _check_room(self, held: dict[int, int]) -> None:
+    def _check_room(self, held: dict[int, int], claimed: disks.Room) -> disks.Room:
         with trying_to("write", self._destination.path):
-            disks.check_room(self._destination, self._changes, self._stagings, held)
+            return disks.check_room(self._destination, self._changes, self._stagings, held, claimed)
 
     def _set_executable(self, file: int, descriptor: int) -> None:
         mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
