@@ -24,9 +24,18 @@ from nuvec.group.status import status_at
 from nuvec.net.service import in_own_thread
 from nuvec.protocol.requests import Tag
 from nuvec.protocol.status import RankStatus, Status
+from nuvec.runtime import ctrl_c
 from nuvec.runtime.blocking import may_block, this_thread
-from nuvec.runtime.call import Call, Defaults, Pending, Refusal, wait, waitable_of
-from nuvec.runtime.interruptions import ctrl_c
+from nuvec.runtime.call import (
+    Call,
+    Defaults,
+    Pending,
+    Refusal,
+    give_up,
+    starts_call,
+    wait,
+    waitable_of,
+)
 from nuvec.runtime.process import sessions
 from nuvec.runtime.sequences import NativeSequence
 from nuvec.runtime.session import Session
@@ -35,15 +44,15 @@ from nuvec.runtime.waiters import Waker, block_for, on_service_loop, running_loo
 __all__ = [  # noqa: RUF022
     # For adapters: making calls that behave as a group's own do
     "ArrayT", "Call", "Pending", "Refusal", "Started", "Tag", "checked_tag", "integer",
-    "is_blocking", "may_block", "running_loop", "sum_of_shares",
+    "is_blocking", "may_block", "running_loop", "starts_call", "sum_of_shares",
     # For adapters: carrying a request's tag
     "guard_untagged", "message_balance", "splits_of", "tag_this_thread", "tagged_like",
     "watch_stray_calls",
     # For services
     "has_native_calls", "heals", "leave_out_of_stats", "start_closing",
     # For adapters: standing in for another library's groups and handles
-    "Waker", "allow_overlap", "block_for", "ctrl_c", "init_on", "on_service_loop",
-    "waitable_of",
+    "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "init_on",
+    "on_service_loop", "waitable_of",
     # For adapters: calls from native code
     "NativeSequence", "is_same", "is_stopped", "leave", "sequence_for", "untagged",
     # For adapters: a call of many steps, made by a thread
@@ -60,6 +69,7 @@ def is_blocking() -> bool:
     return this_thread.blocks
 
 
+@starts_call
 def sum_of_shares(
     group: Group, x: object, counts: tuple[int, ...], tag: Tag | None
 ) -> Started[Any]:
@@ -127,6 +137,7 @@ def leave_out_of_stats(group: Group, *tags: Tag) -> None:
     scope_of(group).communicator.uncounted.update(tags)
 
 
+@ctrl_c.protected
 def start_closing(group: Group) -> None:
     """As `aclose`, with no wait."""
     session, communicator = session_of(group), scope_of(group).communicator
@@ -177,11 +188,13 @@ def is_stopped(group: Group) -> bool:
     return scope_of(group).communicator.life.stopped is not None
 
 
+@ctrl_c.protected
 def sequence_for(group: Group) -> NativeSequence:
     """Once per group, which needs the native engine and two ranks. Blocks while links are made."""
     return open_sequence(scope_of(group))
 
 
+@ctrl_c.protected
 def leave(group: Group) -> None:
     """Begin to close the job's group, and with it all that were split from it."""
     session = session_of(group)

@@ -19,6 +19,7 @@ from nuvec.errors import ConfigError, NuvecError
 from nuvec.group import Group, healing
 from nuvec.group.api import scope_of
 from nuvec.group.forming import Forming
+from nuvec.runtime import ctrl_c
 from nuvec.runtime.blocking import may_block
 from nuvec.runtime.call import Call, Pending
 
@@ -224,6 +225,7 @@ os.register_at_fork(after_in_child=lambda: cache().after_fork())
 
 
 @may_block
+@ctrl_c.protected_async
 async def init_backend(
     strict: bool = False, backend: Backend | str = Backend.ANY, *, options: Options | None = None
 ) -> Group:

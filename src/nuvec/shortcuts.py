@@ -12,7 +12,7 @@ from typing import Any
 from nuvec.backends import resolve
 from nuvec.errors import NuvecError
 from nuvec.group import Group
-from nuvec.runtime.call import Call, Refusal
+from nuvec.runtime.call import Call, Refusal, is_call, starts_call
 
 _GROUP = inspect.Parameter(
     "group", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Group | None
@@ -20,26 +20,28 @@ _GROUP = inspect.Parameter(
 
 
 def _shortcut(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    unprotected = inspect.unwrap(method)
+
     @functools.wraps(method, assigned=("__name__", "__doc__", "__annotations__"))
     def call(*arguments: Any, group: Group | None = None, **keywords: Any) -> Any:
         try:
-            bound = getattr(resolve(group), name)
+            ranks = resolve(group)
         except NuvecError as error:
             return Call(Refusal(error))
-        return bound(*arguments, **keywords)
+        return unprotected(ranks, *arguments, **keywords)
 
     signature = inspect.signature(method)
     _, *parameters = signature.parameters.values()
     parameters.insert([each.name for each in parameters].index("tag"), _GROUP)
     call.__qualname__ = name
     vars(call)["__signature__"] = signature.replace(parameters=parameters)
-    return call
+    return starts_call(call)
 
 
 _CALLS = {
     name: _shortcut(name, method)
     for name, method in inspect.getmembers(Group, inspect.isfunction)
-    if not name.startswith("_") and {"tag", "timeout"} <= {*inspect.signature(method).parameters}
+    if not name.startswith("_") and is_call(method)
 }
 globals().update(_CALLS)
 __all__ = list(_CALLS)

@@ -1,13 +1,10 @@
 """A call that the native engine makes alone must behave as any other."""
 
-import _thread
 import asyncio
 import gc
 import random
-import signal
 import weakref
 from collections import Counter
-from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +13,6 @@ import pytest
 from nuvec import ConcurrencyError, MismatchError, PeerLostError, testing, thresholds, wait
 from nuvec.protocol.flow_control import WINDOW
 from nuvec.runtime.call import waitable_of
-from nuvec.runtime.recipes import Recipes
 from tests.support.clusters import JACCL_MESH, NATIVE, running
 from tests.support.internals import communicator_of
 
@@ -307,46 +303,6 @@ async def with_allocator(ranks, start, allocate):
     await results_of([await started_fast(ranks, start), start(ranks[1])])
     recipes = communicator_of(ranks[0]).recipes.by_key
     recipes.update({key: each._replace(allocate=allocate) for key, each in recipes.items()})
-
-
-@pytest.fixture
-def interrupt():
-    """Makes a signal pending, as one that comes while C code runs. Its handler raises."""
-    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    yield partial(_thread.interrupt_main, signal.SIGUSR1)
-    signal.signal(signal.SIGUSR1, before)
-
-
-async def test_ctrl_c_while_a_receive_starts_loses_no_message(interrupt):
-    start, is_interrupted = CALLS["recv_like"][0], False
-    async with running(NATIVE, 2) as ranks:
-        while not is_interrupted:  # A timer may close the path.
-            await with_allocator(ranks, start, interrupt)
-            try:
-                start(ranks[0]).close()
-            except KeyboardInterrupt:
-                is_interrupted = True
-        await results_of([ranks[1].send(X + step, 0) for step in range(2)])
-        assert np.array_equal(await ranks[0].recv_like(X, 1, timeout=20), X)
-
-
-@pytest.mark.parametrize("name", ["recv_like", "broadcast, in place"])
-async def test_ctrl_c_while_a_recipe_is_made_gives_the_call_up(name, monkeypatch):
-    def add(*_):
-        raise KeyboardInterrupt
-
-    x = np.zeros_like(X)
-    async with running(NATIVE, 2) as (first, second):
-        with monkeypatch.context() as patch:
-            patch.setattr(Recipes, "add", add)
-            with pytest.raises(KeyboardInterrupt) as kept:
-                second.recv_like(x, 0) if name == "recv_like" else second.broadcast(x, out=x)
-        if name == "recv_like":
-            await results_of([first.send(X + step, 1) for step in range(2)])
-            assert np.array_equal(await second.recv_like(X, 0), X)
-        else:
-            await results_of([first.broadcast(X), first.barrier(), second.barrier()])
-        assert kept.value and not x.any()
 
 
 async def test_a_call_with_no_memory_for_its_result_is_left_to_the_ordinary_path():

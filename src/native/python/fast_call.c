@@ -4,10 +4,10 @@ PyTypeObject *nv_fast_call_type;
 
 static bool read_recipe(PyObject *source, recipe *r) {
     PyObject *for_python;
-    if (!PyArg_ParseTuple(source, "OiO!SSSLLppOiiiOO", &for_python, &r->role, nv_program_type,
+    if (!PyArg_ParseTuple(source, "OiO!SSSLLppOiiiOOO", &for_python, &r->role, nv_program_type,
                           &r->program, &r->topic, &r->call, &r->note, &r->eager_limit, &r->size,
                           &r->reads_x, &r->fills_out, &r->allocate, &r->root, &r->notes, &r->data,
-                          &r->read, &r->collect))
+                          &r->read, &r->collect, &r->put_back))
         return false;
     int sized = ((ProgramObject *)r->program)->program.buffer_count - NV_SIZED;
     if (r->role >= 0 && r->role < ROLES && r->notes >= 0 && r->root >= 0 &&
@@ -99,21 +99,6 @@ static bool try_start(FastCall *call, const PyObject *recipes) {
     return is_allowed && launch(call);
 }
 
-static PyObject *abandon(FastCall *call, PyObject *unused);
-
-/* Python would run the handler of a signal that came during the start as soon as that returns,
- * before anything has the call and can give it up. */
-static bool is_interrupted(FastCall *call) {
-    if (!PyErr_CheckSignals()) return false;
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyObject *rest = abandon(call, NULL);
-    if (rest && rest != Py_None) Py_XDECREF(PyObject_CallNoArgs(rest));
-    Py_XDECREF(rest);
-    PyErr_Restore(type, error, traceback);
-    return true;
-}
-
 PyObject *nv_fast_call_start(FastPath *path, PyObject *recipes, PyObject *source, PyObject *x,
                              PyObject *out) {
     FastCall *call = (FastCall *)PyType_GenericAlloc(nv_fast_call_type, 0);
@@ -122,7 +107,7 @@ PyObject *nv_fast_call_start(FastPath *path, PyObject *recipes, PyObject *source
     call->source = Py_NewRef(source);
     call->x = Py_NewRef(x);
     call->out = Py_NewRef(out);
-    if (try_start(call, recipes) && !is_interrupted(call)) return (PyObject *)call;
+    if (try_start(call, recipes)) return (PyObject *)call;
     Py_DECREF((PyObject *)call);
     return NULL;
 }
@@ -193,6 +178,10 @@ static PyObject *read_array(FastCall *call) {
               : NULL;
     PyObject *array = text ? PyObject_CallFunctionObjArgs(call->recipe.read, text, block, NULL)
                            : NULL;
+    if (array && call->recipe.role == RECEIVE) {
+        unsigned long long serial = call->operation->op->peer_serial;
+        if (!(call->message = Py_BuildValue("KOO", serial, text, block))) Py_CLEAR(array);
+    }
     Py_XDECREF(block);
     Py_XDECREF(text);
     return array;
@@ -255,7 +244,13 @@ static PyObject *result_of(FastCall *call, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyObject *abandon(FastCall *call, PyObject *Py_UNUSED(unused)) {
-    return call->operation ? delegate(call, "abandon", NULL) : Py_NewRef(Py_None);
+    if (call->operation) return delegate(call, "abandon", NULL);
+    PyObject *message = call->message;
+    if (!message) Py_RETURN_NONE;
+    call->message = NULL;
+    PyObject *none = PyObject_CallObject(call->recipe.put_back, message);
+    Py_DECREF(message);
+    return none;
 }
 
 /* Has `take_over` make the ordinary request. */
@@ -299,6 +294,7 @@ static void call_free(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     PyObject_GC_UnTrack(self);
     let_go(call);
+    Py_XDECREF(call->message);
     Py_XDECREF(call->request);
     Py_DECREF(call->source);
     Py_DECREF((PyObject *)call->path);

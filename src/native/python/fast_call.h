@@ -13,7 +13,7 @@ enum { COLLECTIVE, SEND, RECEIVE, ROLES };
 
 /* A `Recipe` of runtime/recipes.py, which explains the fields and owns the objects. */
 typedef struct {
-    PyObject *program, *topic, *call, *note, *allocate, *read, *collect;
+    PyObject *program, *topic, *call, *note, *allocate, *read, *collect, *put_back;
     long long eager_limit, size;
     int role, reads_x, fills_out, root, notes, data;
 } recipe;
@@ -51,6 +51,7 @@ struct FastCall {
     PyObject *source, *x, *out, *target; /* `source` is the tuple that `recipe` was read from */
     PyObject *request;                   /* the ordinary call that has taken its place */
     PyObject *task, *cancels;            /* who made it */
+    PyObject *message;                   /* what `put_back` takes, once a receive has ended */
     OperationObject *operation;
     recipe recipe;
     double started;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any, Literal, Self, cast, overload
@@ -27,8 +28,9 @@ from nuvec.group.stats import LinkStats, OperationStats, Stats, Transport
 from nuvec.group.status import status_of
 from nuvec.protocol.requests import Tag
 from nuvec.protocol.status import Status
+from nuvec.runtime import ctrl_c
 from nuvec.runtime.blocking import may_block
-from nuvec.runtime.call import Call, Pending, wait
+from nuvec.runtime.call import Call, Pending, is_call, starts_call, wait
 
 
 class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
@@ -110,6 +112,7 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
         return Call(split(self._scope, color, key, tag, timeout, Group))
 
     @may_block
+    @ctrl_c.protected_async
     async def regroup(self) -> Group:
         """Let in the ranks that the first rank finds waiting. Every rank must call it.
 
@@ -233,10 +236,12 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
         return Health(error)
 
     @may_block
+    @ctrl_c.protected_async
     async def wait_failed(self) -> NuvecError:
         """Return the error once the group has failed, a rank has left, or it is closed."""
         return await Call(Failure(self._scope))
 
+    @ctrl_c.protected
     def stats(self) -> Stats:
         """Totals since forming, as plain data.
 
@@ -259,6 +264,7 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
         }
 
     @may_block
+    @ctrl_c.protected_async
     async def status(self) -> Status:
         """What every rank of the job is doing, who holds up the rest, and who is slow.
 
@@ -269,6 +275,7 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
         return await status_of(self._scope.session)
 
     @may_block
+    @ctrl_c.protected_async
     async def aclose(self) -> None:
         """Flush for at most the group's timeout, say goodbye, and free everything.
 
@@ -297,6 +304,11 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
 
     def __exit__(self, *exc_info: object) -> None:
         wait(self.aclose())
+
+
+for _name, _method in inspect.getmembers(Group, inspect.isfunction):
+    if not _name.startswith("_") and is_call(_method):
+        setattr(Group, _name, starts_call(_method))
 
 
 def scope_of(group: Group) -> Scope:

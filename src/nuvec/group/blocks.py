@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from nuvec.group.scope import Scope
 from nuvec.protocol import causes
 from nuvec.protocol.requests import Block, Tag
+from nuvec.runtime import ctrl_c
 
 View = TypeVar("View")
 
@@ -18,28 +19,30 @@ class TaggedBlock(Generic[View]):
         self._scope, self._tag, self._make_view = scope, tag, make_view
         self._entered: list[Block | None] = []
 
+    @ctrl_c.protected
     def __enter__(self) -> View:
         scope = self._scope
-        if scope.block and scope.block.cause:  # An aborted view cannot be revived this way.
-            self._entered.append(None)
-            return self._make_view(scope)
-        block = scope.session.enter(scope.communicator, self._tag)
+        is_aborted = scope.block and scope.block.cause  # Such a view cannot be revived this way.
+        block = None if is_aborted else scope.session.enter(scope.communicator, self._tag)
         self._entered.append(block)
-        return self._make_view(scope.in_block(self._tag, block))
+        ctrl_c.hold(self)
+        ctrl_c.undo_with(self._leave, KeyboardInterrupt())
+        return self._make_view(scope.in_block(self._tag, block) if block else scope)
 
+    @ctrl_c.protected
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if block := self._entered.pop():
-            summary = None if error is None else causes.summary(error)
-            self._scope.session.exit(self._scope.communicator, self._tag, block, summary)
+        self._leave(error)
 
+    @ctrl_c.leads_in
     async def __aenter__(self) -> View:
         return self.__enter__()
 
+    @ctrl_c.leads_in
     async def __aexit__(
         self,
         kind: type[BaseException] | None,
@@ -47,3 +50,11 @@ class TaggedBlock(Generic[View]):
         traceback: TracebackType | None,
     ) -> None:
         self.__exit__(kind, error, traceback)
+
+    def _leave(self, error: BaseException | None) -> None:
+        block = self._entered.pop()
+        if not self._entered:
+            ctrl_c.release(self)
+        if block:
+            summary = None if error is None else causes.summary(error)
+            self._scope.session.exit(self._scope.communicator, self._tag, block, summary)

@@ -7,6 +7,7 @@ from typing import Any
 
 from nuvec.group.api import Group, scope_of
 from nuvec.net import service
+from nuvec.runtime import ctrl_c
 from nuvec.runtime.call import Call, Pending
 
 # Cancelled formings that may still hold their ports. Owned by the service loop.
@@ -55,6 +56,7 @@ class Forming:
             self._task.add_done_callback(_unwinding.discard)
 
 
+@ctrl_c.protected_async
 async def formed(coroutine: Coroutine[Any, Any, Group]) -> Group:
     """Await a forming from the caller's loop or thread. Cancelling closes whatever it has made."""
     forming = Forming(coroutine)

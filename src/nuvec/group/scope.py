@@ -12,7 +12,7 @@ from nuvec import thresholds
 from nuvec.group.plan_cache import PlanCache
 from nuvec.protocol.communicator import Communicator
 from nuvec.protocol.requests import ALL, Block, Tag
-from nuvec.runtime.call import Waitable, give_up
+from nuvec.runtime.call import Waitable
 from nuvec.runtime.operations import Reception, Transfer
 from nuvec.runtime.recipes import Recipe, Recipes
 from nuvec.runtime.session import Session
@@ -70,13 +70,9 @@ class Scope(msgspec.Struct, frozen=True):
         most = thresholds.INLINE_BYTES if started.peer == ALL else thresholds.EAGER_BYTES
         if started.timeout != self.default_timeout or started.size > most:
             return
-        try:
-            key = fast.key_of(*call)
-            if key is not None and key not in recipes.by_key:
-                self.session.do(recipes.add, key, make(started, *rest))
-        except BaseException:  # such as Ctrl-C. The caller never gets the call, so cannot end it.
-            give_up(started)
-            raise
+        key = fast.key_of(*call)
+        if key is not None and key not in recipes.by_key:
+            self.session.do(recipes.add, key, make(started, *rest))
 
     def tag_for(self, given: object) -> Tag | None:
         """The tag that a call with `tag=given` carries. A view refuses any but its own."""

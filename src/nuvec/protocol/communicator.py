@@ -26,7 +26,7 @@ from nuvec.protocol import causes
 from nuvec.protocol.actions import Log, Outbox
 from nuvec.protocol.departures import Departures
 from nuvec.protocol.lifecycle import Lifecycle, Phase
-from nuvec.protocol.matching import ANYTHING, Mailbox, Receive
+from nuvec.protocol.matching import ANYTHING, Mailbox, Message, Receive
 from nuvec.protocol.relay import Relay
 from nuvec.protocol.request_table import RequestTable
 from nuvec.protocol.requests import ALL, Block, Request, Signature, Tag, label
@@ -278,9 +278,9 @@ class Communicator:
 
     def _unclaim(self, receive: Receive) -> None:
         """If a cancelled receive had already claimed its message, that is the next one's."""
-        block = receive.block
-        if receive.message and not (self.life.stopped or (block and block.cause)):
-            self._mailbox(self.tags.open(receive.tag), receive).put_back(receive.message)
+        block, message, receive.message = receive.block, receive.message, None
+        if message and not (self.life.stopped or (block and block.cause)):
+            self._mailbox(self.tags.open(receive.tag), receive).put_back(message)
             if block:
                 block.balance += 1
 
@@ -341,6 +341,11 @@ class Communicator:
         self._outbox.serial += 1
         self._acknowledge(sender, serial, size)
         self.totals[call.name].add(size, seconds)
+
+    def put_back(self, sender: int, message: Message) -> None:
+        """A receive that took this message has been cancelled after all."""
+        if not self.life.stopped:
+            self.tags.untagged.mailboxes[sender].put_back(message)
 
     # Trouble
 

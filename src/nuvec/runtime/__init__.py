@@ -17,7 +17,8 @@ tracing.py        recording calls for `nuvec trace`, into the files of trace_fil
 call.py           the coroutine that a call returns, and `wait` for blocking code
 blocking.py       which async functions `wait` may run with no loop
 waiters.py        sleeping on asyncio, on trio or in a thread
-interruptions.py  keeping Ctrl-C and the garbage collector out of nuvec's own steps
+ctrl_c.py         making Ctrl-C a cancel, wherever in a call it comes
+collector.py      keeping the garbage collector out of nuvec's own steps
 host.py           what the session needs of the world: a clock, a timer and links
 service_host.py   that, on the service loop
 process.py        exiting and forking

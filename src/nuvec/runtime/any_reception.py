@@ -26,12 +26,7 @@ class AnyReception(Defaults):
         self._session, self._communicator = session, communicator
         self._make_receives, self._arguments = make_receives, arguments
         self._receives: list[Reception] = []
-        try:
-            session.do(self._start)
-        except KeyboardInterrupt:
-            if self._receives:
-                self.abandon()
-            raise
+        session.do(self._start)
         self.must_yield = self._receives[0].must_yield
 
     def poll(self) -> bool:

@@ -6,8 +6,10 @@ the caller's arrays back from the engine. This one does, and on `close` and when
 
 import asyncio
 import concurrent.futures
+import inspect
 import warnings
 from collections.abc import Callable, Coroutine, Generator
+from operator import attrgetter
 from types import CoroutineType, FrameType
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -16,12 +18,12 @@ import anyio
 from nuvec.config import launch_report
 from nuvec.errors import PeerLostError
 from nuvec.net import service
-from nuvec.runtime import waiters
+from nuvec.runtime import collector, ctrl_c, waiters
 from nuvec.runtime.blocking import is_marked, this_thread
-from nuvec.runtime.interruptions import collector, ctrl_c
 from nuvec.runtime.waiters import Waker
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 T_co = TypeVar("T_co", covariant=True)
 
 Afterwards = Callable[[Any], Generator[Any, Any, Any]]
@@ -42,26 +44,30 @@ class Waitable(Protocol[T_co]):
         """Called once, when it is ready."""
 
     def abandon(self) -> Callable[[], None] | None:
-        """Called when the wait is given up, during `then` too. May return slow work to follow."""
+        """Called when the wait is given up, after `result` too. May return slow work to follow."""
 
 
 class _Closed(GeneratorExit):
     """Tells `close` from being collected."""
 
 
+@ctrl_c.leads_in
 def _steps(waitable: Waitable[Any]) -> Generator[Any, Any, Any]:
-    is_awaited = False
+    is_awaited, inner = False, None
     try:
         yield  # Call runs this far at once, so that whatever ends it lands inside the `try`.
         is_awaited = True
+        if ctrl_c.can_come():
+            inner = Call(waitable)
+            return (yield from ctrl_c.in_protected_steps(inner))
         if waitable.must_yield:
             yield from waiters.checkpoint()
         if not waitable.poll():
             yield from waiters.sleep(waitable.arm)
-        if ctrl_c.is_pending:
-            ctrl_c.raise_if_pending()
     except BaseException as error:
-        if isinstance(error, GeneratorExit | KeyboardInterrupt) or not waiters.can_suspend():
+        if inner:
+            inner.close()
+        elif isinstance(error, GeneratorExit | KeyboardInterrupt) or not waiters.can_suspend():
             give_up(waitable)
         elif rest := waitable.abandon():
             yield from _off_the_loop(rest)
@@ -70,9 +76,11 @@ def _steps(waitable: Waitable[Any]) -> Generator[Any, Any, Any]:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
         raise
     try:
-        if waitable.then is None:
-            return waitable.result()
-        return (yield from waitable.then(waitable.result()))
+        result = waitable.result()
+        if waitable.then:
+            result = yield from waitable.then(result)
+        ctrl_c.undo_with(give_up, waitable)
+        return result
     except PeerLostError as error:
         launch_report.record_delivery(error)
         raise
@@ -82,6 +90,7 @@ def _steps(waitable: Waitable[Any]) -> Generator[Any, Any, Any]:
         raise
 
 
+@ctrl_c.protected
 def give_up(waitable: Waitable[Any]) -> None:
     """Abandon it, slow work and all, on this thread."""
     if not collector.postpones(give_up, waitable) and (rest := waitable.abandon()):
@@ -113,19 +122,19 @@ class Call(Coroutine[Any, Any, T]):
         self._taken = False
         next(self._steps)
 
+    @ctrl_c.leads_in
     def __await__(self) -> Generator[Any, Any, T]:
-        if self._taken:
+        steps = self._steps
+        if self._taken or steps.gi_yieldfrom or not steps.gi_suspended:
             raise RuntimeError("this call has been awaited already")
         self._taken = True
-        return self._steps  # type: ignore[no-any-return]
+        return steps  # type: ignore[no-any-return]
 
-    def send(self, value: Any) -> Any:
-        self._taken = True
-        return self._steps.send(value)
+    # The generator's own methods, since Ctrl-C could stop one of ours before it had passed it on.
+    send: Any = property(attrgetter("_steps.send"))
+    throw: Any = property(attrgetter("_steps.throw"))
 
-    def throw(self, *exception: Any) -> Any:
-        return self._steps.throw(*exception)
-
+    @ctrl_c.protected
     def close(self) -> None:
         try:
             self._steps.throw(_Closed)
@@ -147,6 +156,16 @@ class Call(Coroutine[Any, Any, T]):
         return bool(self._steps.gi_suspended)
 
 
+def starts_call(function: F) -> F:
+    """For a public function that returns a `Call`."""
+    return ctrl_c.protected(function, Call.close)
+
+
+def is_call(method: Callable[..., Any]) -> bool:
+    """Whether a method of a group sends or receives."""
+    return {"tag", "timeout"} <= {*inspect.signature(method).parameters}
+
+
 def waitable_of(call: Coroutine[Any, Any, T]) -> Waitable[T]:
     """What a `Call` that nobody has awaited yet waits for. Watching that does not end the call."""
     assert isinstance(call, Call) and call.cr_frame is not None
@@ -154,6 +173,7 @@ def waitable_of(call: Coroutine[Any, Any, T]) -> Waitable[T]:
     return call.cr_frame.f_locals["waitable"]  # type: ignore[no-any-return]
 
 
+@ctrl_c.protected
 def wait(call: Coroutine[Any, Any, T]) -> T:
     """Block this thread, without the GIL, until a call ends, and give its result.
 
@@ -170,10 +190,7 @@ def wait(call: Coroutine[Any, Any, T]) -> T:
         raise RuntimeError("this call has been awaited already")
     blocked, this_thread.blocks = this_thread.blocks, True
     try:
-        if ctrl_c.can_come():
-            ctrl_c.after(id, steps.send, None)  # `_steps` looks out for it, so nothing is to undo.
-        else:
-            steps.send(None)
+        steps.send(None)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     finally:

@@ -23,10 +23,9 @@ from nuvec.protocol.rank import Rank
 from nuvec.protocol.requests import ALL
 from nuvec.runtime.call import Refusal, Waitable
 from nuvec.runtime.driver import Driver
-from nuvec.runtime.interruptions import ctrl_c
 from nuvec.runtime.operations import Owner, Reception, Transfer
 from nuvec.runtime.recipes import Recipe, Recipes, Role
-from nuvec.runtime.waiters import cancels_of, current_task, running_loop
+from nuvec.runtime.waiters import cancels_of, current_task
 
 # A recipe, when its call started and ended, a received message's serial, and the array's size.
 Ended: TypeAlias = tuple[Recipe, float, float, int, int]
@@ -84,8 +83,6 @@ class FastPath:
         self._native.take_log()
 
     def _catch_up(self) -> None:
-        if not running_loop() and ctrl_c.can_come():
-            return ctrl_c.after(id, self._catch_up)
         try:
             ended, call = self._native.take_log()
             self._report(ended)

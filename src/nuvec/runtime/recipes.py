@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from nuvec import thresholds
 from nuvec.dtypes import NDArray
 from nuvec.engines.base import UNLIMITED, Operation
+from nuvec.protocol.matching import Message
 from nuvec.protocol.requests import ALL
 from nuvec.protocol.routes import Route
 from nuvec.runtime.operations import CachedPlan, Reception, Transfer
@@ -54,6 +55,7 @@ class Recipe(NamedTuple):
     data: int = 0  # which buffer from SIZED on `read` is given
     read: Read | None = None
     collect: Callable[[Operation], Any] | None = None  # makes a result of several arrays
+    put_back: Callable[[int, str, Any], None] | None = None  # takes a serial, and what `read` does
 
 
 def for_transfer(
@@ -89,7 +91,13 @@ def for_reception(receive: Reception, read: Read) -> Recipe:
     plan, expected = receive.signature, (receive.expected or "").encode()
     ordinary = Ordinary(plan, receive.peer, receive.timeout, read)
     start = plan.compiled, receive.topic, b"", expected, UNLIMITED
-    return Recipe(ordinary, Role.RECEIVE, *start, size=0, read=read)
+    owner, communicator, sender = receive.owner, receive.communicator, receive.peer
+
+    def put_back(serial: int, description: str, data: Any) -> None:
+        message = Message(0, serial, description, memoryview(data).nbytes, data)
+        owner.put_back(communicator, sender, message)
+
+    return Recipe(ordinary, Role.RECEIVE, *start, size=0, read=read, put_back=put_back)
 
 
 class Recipes:

@@ -19,25 +19,24 @@ from nuvec.protocol.communicator import Communicator
 from nuvec.protocol.matching import Message
 from nuvec.protocol.rank import Rank
 from nuvec.protocol.requests import Block, Tag
-from nuvec.runtime.call import Pending, Refusal, Waitable, give_up
+from nuvec.runtime import collector
+from nuvec.runtime.call import Pending, Refusal, Waitable
 from nuvec.runtime.driver import Driver
 from nuvec.runtime.exiting import is_crashing
 from nuvec.runtime.fast_path import FastPath
 from nuvec.runtime.healing import Healing
 from nuvec.runtime.host import Host
-from nuvec.runtime.interruptions import collector, ctrl_c
 from nuvec.runtime.operations import Reception, Transfer
 from nuvec.runtime.sequences import NativeSequence
 from nuvec.runtime.splitting import Splitting
 from nuvec.runtime.steps import Steps, end_steps, start_further_steps
-from nuvec.runtime.waiters import Waker, current_task, running_loop
+from nuvec.runtime.waiters import Waker, current_task
 from nuvec.wire.notices import Cause
 
 T = TypeVar("T")
 
 # How much longer closing goes on once it is told to hurry.
 _HURRY_SECONDS = 0.25
-_MainThread = type(threading.main_thread())
 
 
 class Session:
@@ -123,9 +122,6 @@ class Session:
         timeout: float,
     ) -> Waitable[Any]:
         task = current_task()
-        if type(task) is _MainThread and ctrl_c.can_come():
-            arguments = communicator, transfer, tag, view, timeout
-            return ctrl_c.after(give_up, self.start_collective, *arguments)
         if self.thread_tags:
             tag = self._tag_in_thread(tag)
         if self.objection and tag is None and (error := self.objection()):
@@ -156,8 +152,6 @@ class Session:
         view: Block | None,
         timeout: float,
     ) -> Waitable[None]:
-        if not running_loop() and ctrl_c.can_come():
-            return ctrl_c.after(give_up, self.start_send, communicator, send, tag, view, timeout)
         if self.thread_tags:
             tag = self._tag_in_thread(tag)
         send.owner, send.communicator, send.timeout = self, communicator, timeout
@@ -182,9 +176,6 @@ class Session:
         view: Block | None,
         timeout: float,
     ) -> Waitable[Any]:
-        if not running_loop() and ctrl_c.can_come():
-            arguments = communicator, receive, tag, view, timeout
-            return ctrl_c.after(give_up, self.start_receive, *arguments)
         if self.thread_tags:
             tag = self._tag_in_thread(tag)
         receive.owner, receive.communicator, receive.timeout = self, communicator, timeout
@@ -214,8 +205,6 @@ class Session:
         timeout: float,
     ) -> Waitable[Communicator]:
         """The second step gets its input once the links are made, which bounds its own wait."""
-        if ctrl_c.can_come():
-            return ctrl_c.after(give_up, self.start_split, communicator, steps, tag, view, timeout)
         if threading.get_ident() in self.thread_tags:
             self.on_stray_call()
         gather, confirm = steps
@@ -242,8 +231,6 @@ class Session:
         view: Block | None,
         timeout: float,
     ) -> Waitable[Any]:
-        if not running_loop() and ctrl_c.can_come():
-            return ctrl_c.after(give_up, self.start_steps, communicator, steps, tag, view, timeout)
         first = steps.transfers[0]
         with self._lock:
             started = self.start_collective(communicator, first, tag, view, timeout)
@@ -257,9 +244,6 @@ class Session:
         self.do(communicator.skip, self._tag_in_thread(tag), view)
 
     def enter(self, communicator: Communicator, tag: Tag) -> Block:
-        if not running_loop() and ctrl_c.can_come():
-            undo = partial(self.exit, communicator, tag, error="KeyboardInterrupt")
-            return ctrl_c.after(undo, self.enter, communicator, tag)
         with self._lock:
             self._catch_up()
             return self.do(communicator.enter, tag)
@@ -367,6 +351,9 @@ class Session:
     def cancel_receive(self, receive: Reception) -> None:
         receive.waker = None
         self._unless_forked(receive.communicator.on_abandoned, receive)
+
+    def put_back(self, communicator: Communicator, sender: int, message: Message) -> None:
+        self._unless_forked(communicator.put_back, sender, message)
 
     def disagree(self, transfer: Transfer, sides: dict[int, str]) -> Exception:
         """A finished collective has shown that the ranks disagree. Gives the error to raise."""
@@ -483,8 +470,6 @@ class Session:
 
     def do(self, step: Callable[..., T], *arguments: object) -> T:
         """Run a step for a caller, who gets its result or its exception."""
-        if not running_loop() and ctrl_c.can_come():
-            return ctrl_c.after(id, partial(self.do, step, *arguments))
         with self._lock:
             result = step(*arguments)
             if self._actions and not self.forked:

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import contextvars
 import itertools
+import math
 import os
 import select
 import sys
@@ -21,8 +22,8 @@ from typing import Any, NamedTuple
 from nuvec.config import descriptors
 from nuvec.engines.base import TOKEN, wake
 from nuvec.net import service
+from nuvec.runtime import ctrl_c
 from nuvec.runtime.blocking import this_thread
-from nuvec.runtime.interruptions import ctrl_c
 
 running_loop = asyncio._get_running_loop  # unlike the public one, returns None if there is none
 
@@ -31,7 +32,6 @@ _PIPE_BYTES = 512
 # Every sleeper is then woken to look for itself, but only after this long for each of them, so
 # that thousands of sleepers are not all woken for every few that are done.
 _RECHECK_SECONDS = 100e-6
-_LONGEST_POLL_SECONDS = 86400.0  # its milliseconds have to fit a C int
 
 
 class Pipe:
@@ -78,6 +78,7 @@ class _LoopPipe(Pipe):
     def register(self) -> None:
         contextvars.Context().run(self._loop.add_reader, self.read_end, self._on_readable)
 
+    @ctrl_c.protected
     def _on_readable(self) -> None:
         try:
             data = os.read(self.read_end, 1 << 16)
@@ -88,6 +89,7 @@ class _LoopPipe(Pipe):
             self._will_recheck = True
             self._loop.call_later(_RECHECK_SECONDS * len(self.sleepers), self._recheck)
 
+    @ctrl_c.protected
     def _recheck(self) -> None:
         self._will_recheck = False
         self._wake(list(self.sleepers))
@@ -98,8 +100,19 @@ class _LoopPipe(Pipe):
                 callback()
 
 
+class _ThreadPipe(Pipe):
+    def __init__(self) -> None:
+        super().__init__()
+        self._readable = select.poll()
+        self._readable.register(self.read_end, select.POLLIN)
+
+    def read(self, seconds: float) -> bytes:
+        """Waits for tokens, without the GIL."""
+        return os.read(self.read_end, 1 << 16) if self._readable.poll(1000 * seconds) else b""
+
+
 class _Thread(threading.local):
-    pipe: Pipe | None = None
+    pipe: _ThreadPipe | None = None
 
 
 _own = _Thread()
@@ -109,7 +122,8 @@ _pipes: weakref.WeakValueDictionary[int, _LoopPipe] = weakref.WeakValueDictionar
 def sleep(arm: Callable[[Waker], bool]) -> Generator[Any, Any, None]:
     """Sleep until `arm` returns true. Whenever it does not, it must see that the waker is used."""
     if this_thread.blocks:
-        return _block(arm)
+        block_for(arm, math.inf)
+        return
     loop = running_loop()
     while True:
         if loop:
@@ -128,16 +142,12 @@ def sleep(arm: Callable[[Waker], bool]) -> Generator[Any, Any, None]:
 
 
 def block_for(arm: Callable[[Waker], bool], seconds: float) -> bool:
-    """As `sleep` in a blocked thread, but for a limited time. Returns what `arm` last did."""
-    pipe = _own.pipe = _own.pipe or Pipe()
-    deadline, readable = time.monotonic() + seconds, select.poll()
-    readable.register(pipe.read_end, select.POLLIN)
+    """As `sleep` in a blocked thread, but for a limited time. Returns whether that was enough."""
+    pipe = _own.pipe = _own.pipe or _ThreadPipe()
+    deadline = time.monotonic() + seconds
     while not arm(Waker(pipe.write_end, 0, pipe)):
-        if (left := deadline - time.monotonic()) <= 0:
+        if not ctrl_c.sleep(pipe.read, deadline):
             return False
-        ctrl_c.during(readable.poll, 1000 * min(left, _LONGEST_POLL_SECONDS))
-        if readable.poll(0):
-            os.read(pipe.read_end, 1 << 16)
     return True
 
 
@@ -170,12 +180,6 @@ def can_suspend() -> bool:
 def cancels_of(task: object) -> int:
     """How often it has been asked to cancel. One that was caught may still count."""
     return task.cancelling() if isinstance(task, asyncio.Task) else 0
-
-
-def _block(arm: Callable[[Waker], bool]) -> None:
-    pipe = _own.pipe = _own.pipe or Pipe()
-    while not arm(Waker(pipe.write_end, 0, pipe)):
-        ctrl_c.during(os.read, pipe.read_end, 1 << 16)  # It lets go of the GIL.
 
 
 def _pipe_of(loop: asyncio.AbstractEventLoop | None) -> Pipe:

@@ -1,6 +1,7 @@
 """The `ProcessGroup` that torch calls, from Python and from C++."""
 
 import atexit
+import inspect
 import math
 import os
 import sys
@@ -13,13 +14,13 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 import nuvec
-from nuvec._internal import allow_overlap, session_of
+from nuvec._internal import allow_overlap, ctrl_c, session_of
 from nuvec.torch import collectives, work
 from nuvec.torch.errors import left_out, translated
 from nuvec.torch.forming import Formed, form
 from nuvec.torch.progress import Progress, join_all
 from nuvec.torch.tensors import Tensor
-from nuvec.torch.work import Finished, Step
+from nuvec.torch.work import Finished, Step, Work
 
 Tensors: TypeAlias = Sequence[Tensor]
 
@@ -236,6 +237,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def abort(self) -> None:
         self._close(hurry=True)
 
+    @ctrl_c.protected
     def _close(self, hurry: bool) -> None:
         _open.pop(self, None)
         self._store = None  # Rank 0's may be a server, whose port the next group needs.
@@ -259,10 +261,21 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, kind: str, steps: list[Step], outputs: Tensors, patience: float = math.inf
     ) -> Finished:
         started = self._progress.add(kind, steps, list(outputs), patience)
+        ctrl_c.undo_with(Work.interrupt, started)
         if c10d._allow_inflight_collective_as_graph_input():
             for tensor in outputs:  # A compiled graph waits by the tensor, and has no handle.
                 c10d._register_work(tensor, started)
         return started
+
+
+for _name, _method in list(vars(ProcessGroup).items()):
+    if _name in ("send", "recv", "recv_anysource"):
+        setattr(ProcessGroup, _name, ctrl_c.protected(_method, Work.interrupt))
+    elif inspect.isfunction(_method) and "opts" in inspect.signature(_method).parameters:
+        setattr(ProcessGroup, _name, ctrl_c.protected(_method))
+# These start a call and then wait for it, and their caller has no handle to end it by.
+ctrl_c.leads_in(inspect.unwrap(dist.send))
+ctrl_c.leads_in(inspect.unwrap(dist.recv))
 
 
 def _options(kind: type, given: object, field: str = "") -> Any:

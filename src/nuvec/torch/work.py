@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import nuvec
-from nuvec._internal import Started, Waker, block_for, ctrl_c, on_service_loop, waitable_of
+from nuvec._internal import Started, Waker, block_for, ctrl_c, give_up, on_service_loop, waitable_of
 from nuvec.torch.errors import left_out, translated
 from nuvec.torch.tensors import Tensor
 
@@ -91,9 +91,10 @@ class Work(Finished):
         """
         super().__init__(outputs)
         self._submit, self._on_end, self._patience = submit, on_end, patience
-        self._lock = threading.Lock()  # owns the next five
+        self._lock = threading.Lock()  # owns the next six
         self._steps = steps  # empty once someone has begun to end it
         self._is_driven = False
+        self._waitables = [waitable_of(call) for call, _ in steps]  # until a wait has returned
         self._waker: Waker | None = None  # while the background drives
         self._promise: Any = None
         self._has_outcome = False
@@ -104,16 +105,25 @@ class Work(Finished):
         self._unended = threading.Lock()  # held until then; much cheaper than an Event
         self._unended.acquire()
 
+    @ctrl_c.protected
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """With a `timeout` that runs out, it raises, and the call goes on."""
+        """With a `timeout` that runs out, it raises, and the call goes on. Ctrl-C cancels it."""
         seconds = timeout.total_seconds() if timeout else 0.0
-        if not self.join(seconds if seconds > 0 else self._patience):
+        try:
+            has_ended = self.join(seconds if seconds > 0 else self._patience)
+        except BaseException:
+            self.interrupt()
+            raise
+        if not has_ended:
             if seconds > 0:
                 text = f"Work.wait timed out after {seconds:g} s. The call goes on."
                 raise translated(nuvec.GroupTimeoutError(text))
-            self.cancel(nuvec.GroupTimeoutError(f"no message came in {self._patience:g} s."))
+            text = f"no message came in {self._patience:g} s."
+            self.cancel(translated(nuvec.GroupTimeoutError(text)))
             self.join(math.inf)
+        waitables, self._waitables = self._waitables, []
         _outcome(self._outputs, self._error)
+        ctrl_c.undo_with(self._take_back, waitables)
         return True
 
     def is_completed(self) -> bool:
@@ -121,6 +131,7 @@ class Work(Finished):
             self.drive_in_background()
         return self._has_outcome
 
+    @ctrl_c.protected
     def get_future(self) -> Any:
         with self._lock:
             is_late = self._future is None and self._has_outcome
@@ -140,36 +151,49 @@ class Work(Finished):
 
     # For the process group
 
+    @ctrl_c.protected
     def join(self, seconds: float) -> bool:
         """Wait for the end, good or bad. Returns whether it came in time."""
         if self._has_ended or self._ending_thread == threading.get_ident():
             return True
-        if ctrl_c.can_come():  # It could leave the call with no driver.
-            return ctrl_c.after(id, self.join, seconds)
         if steps := self._claim():
             return self._drive(steps, seconds)
-        ctrl_c.during(self._wait_for_driver, seconds)
+        ctrl_c.sleep(self._wait_for_driver, time.monotonic() + seconds)
         return self._has_ended
 
     def drive_in_background(self) -> None:
         """Unless it has a driver."""
-        if self._is_driven:
-            return
-        if ctrl_c.can_come():
-            ctrl_c.after(id, self.drive_in_background)
-        elif self._claim():
-            self._watch()
+        if not self._is_driven:
+            self._hand_to_background()
 
-    def cancel(self, error: nuvec.NuvecError) -> None:
+    def interrupt(self) -> None:
+        """Ctrl-C is a cancel: the tensors are the caller's again, and a message stays."""
+        self.cancel(_interrupted())
+        self.join(math.inf)
+        self._take_back(self._waitables)
+
+    def cancel(self, error: Exception) -> None:
         """End it now, unless its end has begun. The background must be its driver."""
         if steps := self._take_steps():
             for call, _ in steps:
                 call.close()
-            self._end(translated(error))
+            self._end(error)
 
-    def _wait_for_driver(self, seconds: float) -> None:
-        if self._unended.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+    def _take_back(self, waitables: list[Any]) -> None:
+        if waitables and self._error is None and self._future is None:
+            self._error = _interrupted()
+            for waitable in waitables:
+                give_up(waitable)
+
+    @ctrl_c.protected
+    def _hand_to_background(self) -> None:
+        if self._claim():
+            self._watch()
+
+    def _wait_for_driver(self, seconds: float) -> bool:
+        if not self._has_ended and self._unended.acquire(timeout=seconds):
             self._unended.release()
+        return self._has_ended
 
     def _claim(self) -> list[Step] | None:
         with self._lock:
@@ -231,6 +255,10 @@ class Work(Finished):
             self._has_ended = True
             self._unended.release()
             self._on_end(self)
+
+
+def _interrupted() -> RuntimeError:
+    return RuntimeError("the call was cancelled by Ctrl-C")
 
 
 def _new_future() -> tuple[Any, Any]:

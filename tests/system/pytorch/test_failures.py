@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.support.keyboard import interrupted, keyboard
 from tests.support.programs import usage
 from tests.system.pytorch import ranks
 from tests.system.pytorch.ranks import outcome
@@ -197,6 +198,38 @@ async def test_ctrl_c_ends_a_wait(call, start):
     await job[0].printed("waiting")
     job[0].signal(signal.SIGINT)
     assert await job[0].reply() == "interrupted"
+
+
+def receive_through_ctrl_c(signals, batch=20):
+    tensors = []
+
+    def step():
+        tensors.append(torch.full((1,), -1))
+        dist.recv(tensors[-1], 1)
+
+    if dist.get_rank() == 1:
+        for number in range(signals * batch):
+            if number % batch == 0:
+                dist.barrier()
+            dist.send(torch.tensor([number]), 0)
+        return None
+    seen = set()
+    with keyboard() as press:
+        for batches in range(1, signals + 1):
+            dist.barrier()
+            interrupted(press, step)
+            seen.update(map(int, tensors))
+            given_up = [tensor.fill_(-2) for tensor in tensors]
+            while batches * batch - 1 not in seen:
+                step()
+                seen.add(int(tensors[-1]))
+            assert all(tensor == -2 for tensor in given_up)
+            tensors.clear()
+    return seen - {-1} == set(range(signals * batch))
+
+
+async def test_ctrl_c_in_a_receive_loses_no_message_and_writes_nothing_later(start):
+    assert await (await start(2)).run(receive_through_ctrl_c, 300) == [True, None]
 
 
 def leave_work_in_flight(fail=False):
