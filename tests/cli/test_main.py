@@ -3,6 +3,7 @@ import re
 import pytest
 
 from nuvec.cli import main
+from tests.support.command import run_nuvec
 
 
 @pytest.mark.parametrize("command", [[], ["launch"], ["doctor"], ["bench"], ["share"], ["keygen"]])
@@ -10,6 +11,13 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command, "--help"])
     assert capsys.readouterr().out.startswith(" ".join(["usage: nuvec", *command]))
+
+
+def test_the_launcher_loads_neither_numpy_nor_the_groups():
+    done = run_nuvec("launch", "-n", 1, "--", "true", variables={"PYTHONPROFILEIMPORTTIME": "1"})
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "nuvec.cli.supervisor" in loaded
+    assert not {"numpy", "nuvec.group"} & loaded
 
 
 def test_version_names_the_release(capsys):

@@ -1,35 +1,28 @@
 """The `nuvec` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
-import importlib.metadata
+import importlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
-from nuvec.cli import bench, doctor, keygen, launch, share, status, trace
 from nuvec.cli.arguments import UsageError
 from nuvec.errors import NuvecError
 
 __all__ = ["main"]
 
-_COMMANDS = {
-    "launch": launch,
-    "status": status,
-    "doctor": doctor,
-    "bench": bench,
-    "share": share,
-    "trace": trace,
-    "keygen": keygen,
-}
+_COMMANDS = ("launch", "status", "doctor", "bench", "share", "trace", "keygen")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line and returns its exit status."""
     _open_standard_descriptors()
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    args = _parser(words[0] if words else None).parse_args(words)
     try:
-        status: int = _COMMANDS[args.subcommand].run(args)
+        status: int = _module(args.subcommand).run(args)
         print(end="", flush=True)
         return status
     except NuvecError as error:
@@ -55,13 +48,20 @@ def _open_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"nuvec.cli.{command}")
+
+
+def _parser(first: str | None) -> argparse.ArgumentParser:
+    """If the first word is a command, only that one is loaded."""
     parser = argparse.ArgumentParser(
         prog="nuvec", description="Sum, gather and pass arrays between the processes of one job."
     )
-    parser.add_argument("--version", action="version", version=f"nuvec {_version()}")
+    if first not in _COMMANDS:
+        parser.add_argument("--version", action="version", version=f"nuvec {_version()}")
     subparsers = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name in [first] if first in _COMMANDS else _COMMANDS:
+        module = _module(name)
         description = module.__doc__ or name
         module.add_arguments(
             subparsers.add_parser(
@@ -75,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _version() -> str:
+    import importlib.metadata
+
     try:
         return importlib.metadata.version("nuvec")
     except importlib.metadata.PackageNotFoundError:

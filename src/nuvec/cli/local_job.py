@@ -12,7 +12,6 @@ from typing import TypeAlias
 
 from nuvec.cli.keygen import new_key
 from nuvec.config.devices import MAX_MESH
-from nuvec.engines.emulator import Cluster
 
 Environment: TypeAlias = dict[str, str]
 
@@ -50,6 +49,8 @@ def ring_environments(size: int) -> Iterator[list[Environment]]:
 @contextlib.contextmanager
 def emulated_jaccl_environments(size: int) -> Iterator[list[Environment]]:
     """The same for JACCL on the emulated RDMA device: a mesh if it can be one, else a ring."""
+    from nuvec.engines.emulator import Cluster  # It loads NumPy, which `nuvec launch` can spare.
+
     with (
         reserved_ports(1) as (port,),
         Cluster(size, "mesh" if size <= MAX_MESH else "ring") as cluster,
