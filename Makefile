@@ -8,6 +8,9 @@ RANKS ?= 2
 PORT ?= 8000
 ARGS ?=
 
+# The tests start hundreds of processes, which would each compile nuvec again.
+unexport PYTHONDONTWRITEBYTECODE
+
 DEMO := $(VENV)-demo/bin/python
 TEST := $(VENV)-test/bin/python
 LINT := $(VENV)-lint/bin/python

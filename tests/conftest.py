@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 
@@ -17,6 +18,8 @@ def pytest_configure(config):
     config.add_cleanup(stack.close)
     # Otherwise each of the tests' processes spends 0.1 s on OpenBLAS's idle threads.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # A full collection walks through thousands of tests, so make fewer than by default.
+    gc.set_threshold(*gc.get_threshold()[:2], 50)
     # Under nohup or `&` these are ignored, which the tests' processes would inherit.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:

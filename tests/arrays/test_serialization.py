@@ -24,7 +24,8 @@ from nuvec.arrays import Input
 from nuvec.arrays.conversion import MAX_DEPTH, convert
 from nuvec.arrays.serialization import decode, encode, to_type
 from nuvec.wire.frames import ProtocolError
-from tests.support.values import MIB, SUMMABLE, assert_same, sample
+from tests.support.elements import REDUCIBLE
+from tests.support.values import MIB, assert_same, sample
 
 
 class Stop(enum.Enum):
@@ -202,7 +203,7 @@ def test_a_dict_that_keeps_its_items_elsewhere_arrives_with_them():
 
 def test_arrays_arrive_as_separate_writable_copies_in_any_layout():
     square = sample(0, (400, 400))
-    given = [sample(0, 3, dtype) for dtype in SUMMABLE]
+    given = [sample(0, 3, dtype) for dtype in REDUCIBLE]
     given += [square.T, square[::-2], square.astype(">f4"), np.array(5), np.ones((0, 2)), square]
     for more in ([], [sample(1, MIB)]):
         got = arrived({"list": given + more, "record": Record(square), "struct": Renamed(square)})

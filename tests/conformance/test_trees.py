@@ -15,7 +15,8 @@ from nuvec import (
     PeerLostError,
 )
 from tests.support.clusters import JACCL_MESH, NATIVE, STREAM, running
-from tests.support.values import MIB, SUMMABLE, assert_same, eventually, reduced, sample
+from tests.support.elements import REDUCIBLE
+from tests.support.values import MIB, assert_same, eventually, reduced, sample
 
 LARGE = 70_000  # float32s, which are too many to be packed
 
@@ -23,7 +24,7 @@ LARGE = 70_000  # float32s, which are too many to be packed
 def model(make, backwards=False):
     """`make(shape, dtype, seed)` gives each leaf."""
     entries = {
-        "mixed": [make((2, 3), dtype, 1) for dtype in SUMMABLE],
+        "mixed": [make((2, 3), dtype, 1) for dtype in REDUCIBLE],
         "odd": (make((), "f4", 2), None, make((0, 2), "f4", 3), {7: make((3, 5), "f4", 4).T}),
         "large": [make(LARGE, "f4", 5), make((300, 300), "f4", 6).T],
         "swapped": make(9, "f4", 7).astype(">f4"),

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests.support.clusters import MIXED, NATIVE, STREAM, running
-from tests.support.elements import BFLOAT16, ELEMENTS
-from tests.support.values import COMPLEX, MIB, SUMMABLE, UFUNCS, assert_same, reduced, sample
+from tests.support.elements import BFLOAT16, ELEMENTS, REDUCIBLE
+from tests.support.values import COMPLEX, MIB, UFUNCS, assert_same, reduced, sample
 
 FLOATS = [np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype("f8")]
 MOVED_ONLY = [np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.int4), np.dtype(np.longdouble)]
@@ -67,7 +67,7 @@ async def test_a_large_sum_in_place(transport, size):
 @pytest.mark.parametrize("count", [33, 140_001])
 async def test_every_dtype_reduces_as_numpy_does(transport, count):
     async with running(transport, 3) as ranks:
-        for dtype in SUMMABLE:
+        for dtype in REDUCIBLE:
             for name in ["all_sum"] if dtype in COMPLEX or count > 33 else UFUNCS:
                 calls = [getattr(g, name)(sample(g.rank, count, dtype)) for g in ranks]
                 expected = reduced(name, 3, count, dtype)
@@ -77,7 +77,7 @@ async def test_every_dtype_reduces_as_numpy_does(transport, count):
 
 async def test_any_numeric_dtype_can_be_moved(tcp):
     async def body(group):
-        for dtype in [*SUMMABLE, *MOVED_ONLY]:
+        for dtype in [*REDUCIBLE, *MOVED_ONLY]:
             x = np.arange(6).reshape(2, 3).astype(dtype)
             assert_same(await group.all_gather(x), np.concatenate([x, x]).view(dtype))
             await group.send(x, 1 - group.rank)

@@ -1,4 +1,7 @@
-"""The dtypes that can be reduced, in the kernels' order."""
+"""The dtypes that can be reduced, in the kernels' order.
+
+This loads ml_dtypes, which is slow, so keep it out of modules that ranks in processes import.
+"""
 
 from nuvec import dtypes
 

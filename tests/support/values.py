@@ -6,11 +6,8 @@ import time
 
 import numpy as np
 
-from tests.support.elements import ELEMENTS
-
 MIB = 1 << 20
 COMPLEX = [np.dtype(np.complex64), np.dtype(np.complex128)]
-SUMMABLE = [*ELEMENTS, *COMPLEX]
 UFUNCS = {"all_sum": np.add, "all_max": np.maximum, "all_min": np.minimum}
 
 
