@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from nuvec.config import hostfile
+from nuvec.config import devices, hostfile
 from nuvec.config.addresses import Address
 from nuvec.errors import ConfigError
 
@@ -40,11 +40,43 @@ def test_an_impossible_port_beside_them_is_refused(port):
         parse([{"ips": ["a"], "port": port}])
 
 
-def test_a_file_that_gives_a_port_in_another_way_loads_with_a_warning():
-    with pytest.warns(RuntimeWarning, match='"ports" in a hostfile is ignored'):
-        assert parse([{"ips": ["a"], "ports": [6100]}]) == [["a:32323"]]
-    with pytest.warns(RuntimeWarning, match='"port" in a hostfile is ignored'):
-        assert parse({"hosts": [{"ips": ["a"]}], "port": 6100}) == [["a:32323"]]
+@pytest.mark.parametrize(
+    "name",
+    ["ports", "starting_port", "starting-port", "startingPort", "Port", "PORT ", "prot", "ip",
+     "address", "interface", "connections_per_ip", "coordinator", "key_file", "encrypt"],
+)  # fmt: skip
+def test_a_setting_that_would_be_ignored_is_refused_by_name_wherever_it_is(name):
+    machine = {"ips": ["a"], "rdma": [None]}
+    for document in (
+        [machine | {name: 6100}],
+        {"hosts": [machine], name: 6100},
+        {"hosts": [machine], "options": [{name: 6100}]},
+    ):
+        for reader in (hostfile, devices):
+            with pytest.raises(ConfigError, match=f'"{name}" would have no effect'):
+                reader.parse(json.dumps(document))
+
+
+@pytest.mark.parametrize(
+    ("document", "name"),
+    [
+        ({"hosts": [{"ips": ["a"]}], "port": 6100}, "port"),
+        ({"hosts": [{"ips": ["a"]}], "ips": ["b"]}, "ips"),
+        ([{"ips": ["a"], "ring": {"port": 6100}}], "port"),
+        ([{"ips": ["a"], "backend": "jaccl"}], "backend"),
+        ([{"ips": ["a"], "rank": 1}, {"ips": ["b"], "rank": 0}], "rank"),
+    ],
+)
+def test_so_is_one_that_is_read_only_in_another_place(document, name):
+    with pytest.raises(ConfigError, match=f'"{name}"'):
+        parse(document)
+
+
+def test_notes_of_the_users_own_are_passed_over():
+    notes = {"name": "left", "user": "me", "ram_gb": 64, "support": "IT", "ports": []}
+    notes |= {"ssh_key": "id", "_comment": {"port": "the left one"}}
+    machine = {"ssh": "a", "ips": ["a"], "rank": 0, **notes}
+    assert parse({"backend": "ring", "envs": ["A=1"], "hosts": [machine], **notes}) == [["a:32323"]]
 
 
 def test_the_second_machine_of_a_file_with_brackets_missing_is_told_so():

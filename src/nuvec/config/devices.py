@@ -9,8 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
-from nuvec.config import textfile
-from nuvec.config.hostfile import launcher_machines
+from nuvec.config import launcher_file, textfile
 from nuvec.config.textfile import described, located
 from nuvec.errors import ConfigError
 
@@ -29,7 +28,7 @@ def parse(text: str) -> Matrix:
     if textfile.is_blank(text):
         raise ConfigError(f"the file is empty. Write a matrix like {_EXAMPLE}.")
     document = textfile.parse_json(text)
-    if (machines := launcher_machines(document)) is not None:
+    if (machines := launcher_file.machines(document)) is not None:
         document = [_rdma_row(rank, machine) for rank, machine in enumerate(machines)]
     return checked(document)
 

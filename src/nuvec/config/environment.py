@@ -9,7 +9,7 @@ import warnings
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from nuvec.config import devices, hostfile, launchers, textfile, variables
+from nuvec.config import devices, hostfile, launcher_file, launchers, textfile, variables
 from nuvec.config.addresses import Address
 from nuvec.config.devices import Matrix
 from nuvec.config.options import (
@@ -131,8 +131,11 @@ def jaccl_setup(last_read: dict[str, object] | None = None) -> JacclSetup | None
         return None
     rank, path = variables.whole_number(rank_name), variables.path(file_name)
     with located(variables.shown(file_name)):
-        matrix = devices.parse(textfile.read(path, last_read))
-        shape = devices.topology(matrix, prefer_ring=bool(variables.first_set(*JACCL_RING)))
+        text = textfile.read(path, last_read)
+        matrix = devices.parse(text)
+        launcher_file.require_variables(text, (*OPTION_VARIABLES, *JACCL_RING))
+        prefer_ring = bool(variables.first_set(*JACCL_RING)) or launcher_file.asks_for_a_ring(text)
+        shape = devices.topology(matrix, prefer_ring)
     with located(f"{variables.shown(rank_name)} with {variables.shown(file_name)}"):
         hostfile.check_rank(rank, len(matrix))
     return JacclSetup(rank, matrix, _address_of_rank_0(coordinator_name, rank), shape == "ring")
@@ -163,7 +166,9 @@ def _ring_setup(last_read: dict[str, object] | None) -> RingSetup | None:
         return None
     rank, path = variables.whole_number(RANK), variables.path(HOSTFILE)
     with located(variables.shown(HOSTFILE)):
-        hosts = hostfile.parse(textfile.read(path, last_read))
+        text = textfile.read(path, last_read)
+        hosts = hostfile.parse(text)
+        launcher_file.require_variables(text, OPTION_VARIABLES)
     with located(f"{variables.shown(RANK)} with {variables.shown(HOSTFILE)}"):
         return RingSetup(hostfile.checked(hosts, rank), rank)
 

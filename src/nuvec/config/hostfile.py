@@ -11,17 +11,15 @@ import itertools
 import operator
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from nuvec.config import textfile
+from nuvec.config import launcher_file, textfile
 from nuvec.config.addresses import LAST_PORT, Address, checked_host
 from nuvec.config.textfile import described, located
 from nuvec.errors import ConfigError
 
 FIRST_LAUNCHER_PORT = 32323
-_OTHER_PORT_KEYS = ("ports", "starting_port", "starting-port")
 _EXAMPLE = '[["10.0.0.1:32323"], ["10.0.0.2:32323"]]'
 ONE_RANK = (
     "Addresses in one pair of brackets are the wires of one rank. For several machines, give each "
@@ -40,9 +38,7 @@ def parse(text: str) -> list[list[str]]:
     if textfile.is_blank(text):
         return [[]]
     document = textfile.parse_json(text)
-    if (machines := launcher_machines(document)) is not None:
-        if isinstance(document, dict):
-            _warn_of_keys(document, "port", *_OTHER_PORT_KEYS)
+    if (machines := launcher_file.machines(document)) is not None:
         document = _with_ports(machines)
     return [[str(address) for address in wires] for wires in _ranks(document)]
 
@@ -85,22 +81,6 @@ def check_rank(rank: int, size: int) -> None:
         raise ConfigError(f"rank {rank} is out of range: there {ranks}")
 
 
-def launcher_machines(document: object) -> list[dict[str, Any]] | None:
-    """The entries of a file written for `mlx.launch --hostfile`; `None` for any other shape."""
-    if isinstance(document, dict):
-        document = document.get("hosts")
-        if not isinstance(document, list) or not document:
-            raise ConfigError('an object at the top must have "hosts", a list with every rank')
-    elif not isinstance(document, list) or not any(isinstance(entry, dict) for entry in document):
-        return None
-    for rank, entry in enumerate(document):
-        if not isinstance(entry, dict):
-            raise ConfigError(
-                f'rank {rank} is {described(entry)}, not an object with "ips" or "rdma"'
-            )
-    return document
-
-
 def _with_ports(machines: list[dict[str, Any]]) -> list[list[Address]]:
     ports = itertools.count(FIRST_LAUNCHER_PORT)
     ranks = []
@@ -124,7 +104,6 @@ def _with_ports(machines: list[dict[str, Any]]) -> list[list[Address]]:
 
 
 def _chosen_port(machine: dict[str, Any]) -> int | None:
-    _warn_of_keys(machine, *_OTHER_PORT_KEYS)
     port = machine.get("port")
     if port is None:
         return None
@@ -133,13 +112,6 @@ def _chosen_port(machine: dict[str, Any]) -> int | None:
             f'"port" must be a whole number from 1 to {LAST_PORT}, not {described(port)}'
         )
     return int(port)
-
-
-def _warn_of_keys(entry: dict[str, Any], *keys: str) -> None:
-    for key in keys:
-        if key in entry:
-            text = f'"{key}" in a hostfile is ignored. Put "port" beside each rank\'s "ips".'
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
 def _with_port(ip: object, port: int) -> Address:
