@@ -104,12 +104,14 @@ async def test_taking_over_after_the_plaintext_handshake_is_noticed(engine, impo
     await outcomes(dialling, answering)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
 @on_service_loop
-async def test_the_native_engine_moves_to_a_new_key_after_so_many_records(ports, monkeypatch):
+async def test_each_engine_moves_to_a_new_key_after_so_many_records(ports, monkeypatch, engine):
+    assert native_tls.RECORDS_PER_KEY < 2**24.5
     monkeypatch.setattr(native_tls, "RECORDS_PER_KEY", 4)
     hosts, detour = ports.hosts(3), ports.address()
     async with Proxy(detour, hosts[1][0]) as proxy:
-        networks, near, far = await through(detour, hosts, encrypt=True, engine="native")
+        networks, near, far = await through(detour, hosts, encrypt=True, engine=engine)
         with networks:
             before = sum(map(len, proxy.sent))
             for _ in range(12):

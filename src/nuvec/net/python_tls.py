@@ -1,18 +1,21 @@
-"""The stream engine's TLS sessions, through Python's `ssl`."""
+"""The stream engine's TLS sessions, through Python's `ssl` and `tls_records.py`."""
 
 import contextlib
 import hashlib
+import io
+import os
+import re
 import ssl
 import tempfile
 from collections.abc import Iterator, Sequence
 
-import anyio
-from anyio.streams.tls import TLSAttribute, TLSStream
-
 from nuvec.errors import ConfigError
+from nuvec.net import native_tls
 from nuvec.net.stream import Bytes, Stream
+from nuvec.net.tls_records import Sealer
 
 _CHUNK = 256 << 10  # bounds the ciphertext held in memory, and the time that the loop is held
+_READ_AHEAD = 64 << 10
 
 
 def listening_context(pem: bytes, password: bytes) -> ssl.SSLContext:
@@ -35,28 +38,57 @@ def listening_context(pem: bytes, password: bytes) -> ssl.SSLContext:
 class EncryptedStream(Stream):
     """A connection inside TLS. A cancelled send leaves it broken."""
 
-    def __init__(self, plain: Stream, tls: TLSStream) -> None:
-        self.socket = plain.socket
-        self._tls = tls
+    _sealer: Sealer
+
+    def __init__(self, plain: Stream, context: ssl.SSLContext, *, server_side: bool) -> None:
+        self.socket, self._plain = plain.socket, plain
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._space = memoryview(bytearray(_READ_AHEAD))
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side)
+
+    async def shake_hands(self) -> bytes:
+        """Returns the fingerprint of the peer's certificate."""
+        log, is_done = io.StringIO(), False
+        while not is_done:
+            with _logging_keys(self._tls.context, log), contextlib.suppress(ssl.SSLWantReadError):
+                self._tls.do_handshake()
+                is_done = True
+            # Nothing that `ssl` writes later is sent, since it would use the sealer's nonces.
+            await self._plain.send(self._outgoing.read())
+            if not is_done and not await self._read_more():
+                raise ConnectionResetError("the TLS connection broke")
+        label = f"{'SERVER' if self._tls.server_side else 'CLIENT'}_TRAFFIC_SECRET_0"
+        secret, suite = re.search(rf"{label} \w+ (\w+)", log.getvalue()), self._tls.cipher()
+        if not (secret and suite):
+            raise OSError(f"this Python's {ssl.OPENSSL_VERSION} does not tell a session's keys")
+        self._sealer = Sealer(suite[0], bytes.fromhex(secret[1]), native_tls.RECORDS_PER_KEY)
+        return hashlib.sha256(self._tls.getpeercert(binary_form=True) or b"").digest()
 
     async def receive_into(self, buffer: memoryview) -> int:
-        with _as_os_error():
+        while True:
             try:
-                data = await self._tls.receive(min(len(buffer), _CHUNK))
-            except anyio.EndOfStream:
-                return 0
-        buffer[: len(data)] = data
-        return len(data)
+                data = self._tls.read(min(len(buffer), _CHUNK))
+            except ssl.SSLWantReadError:
+                # No close_notify is needed: a rank that leaves says so on its control connections.
+                if not await self._read_more():
+                    return 0
+            else:
+                buffer[: len(data)] = data
+                return len(data)
 
     async def send_parts(self, parts: Sequence[Bytes]) -> None:
-        data = b"".join(parts)
-        with _as_os_error():
-            for start in range(0, len(data), _CHUNK):
-                await self._tls.send(data[start : start + _CHUNK])
+        data = memoryview(b"".join(parts))
+        for start in range(0, len(data), _CHUNK):
+            await self._plain.send_parts([*self._sealer.seal(data[start : start + _CHUNK])])
+
+    async def _read_more(self) -> int:
+        return self._incoming.write(self._space[: await self._plain.receive_into(self._space)])
 
 
 async def accept(plain: Stream, context: ssl.SSLContext) -> Stream:
-    return EncryptedStream(plain, await _wrap(plain, context, server_side=True))
+    stream = EncryptedStream(plain, context, server_side=True)
+    await stream.shake_hands()
+    return stream
 
 
 async def connect(plain: Stream) -> tuple[Stream, bytes]:
@@ -65,24 +97,24 @@ async def connect(plain: Stream) -> tuple[Stream, bytes]:
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE  # the caller checks the fingerprint instead
-    tls = await _wrap(plain, context, server_side=False)
-    shown = tls.extra(TLSAttribute.peer_certificate_binary) or b""
-    return EncryptedStream(plain, tls), hashlib.sha256(shown).digest()
-
-
-async def _wrap(plain: Stream, context: ssl.SSLContext, *, server_side: bool) -> TLSStream:
-    # No TLS close_notify is needed: a rank that leaves says so on its control connections.
-    with _as_os_error():
-        return await TLSStream.wrap(
-            plain, server_side=server_side, ssl_context=context, standard_compatible=False
-        )
+    stream = EncryptedStream(plain, context, server_side=False)
+    return stream, await stream.shake_hands()
 
 
 @contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
+def _logging_keys(context: ssl.SSLContext, log: io.StringIO) -> Iterator[None]:
+    """`ssl` tells a session's secrets only to a file. A pipe keeps them off the disk.
+
+    Sessions share a listener's context, so the block must not wait.
+    """
+    reader, writer = os.pipe()
     try:
+        os.set_blocking(reader, False)
+        context.keylog_filename = f"/dev/fd/{writer}"
         yield
-    except (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream) as error:
-        if isinstance(error.__cause__, OSError):
-            raise error.__cause__ from None
-        raise ConnectionResetError("the TLS connection broke") from None
+        with contextlib.suppress(BlockingIOError):
+            log.write(os.read(reader, _READ_AHEAD).decode())
+    finally:
+        context.keylog_filename = None  # type: ignore[assignment]
+        os.close(reader)
+        os.close(writer)

@@ -16,6 +16,11 @@ from nuvec.net import native_tls
 from nuvec.net.stream import Stream, receive_exactly
 from nuvec.wire.handshake import Agreement, Unproven
 
+_NO_CRYPTOGRAPHY = (
+    "encrypt=True needs the cryptography package. Install nuvec's tls extra: "
+    'pip install ".[tls]" in a clone.'
+)
+
 
 class Certificate:
     """A listener's certificate. Its private key is never on disk in the clear."""
@@ -27,10 +32,7 @@ class Certificate:
                 from cryptography.hazmat.primitives import hashes, serialization
                 from cryptography.hazmat.primitives.asymmetric import ec
         except ImportError:
-            raise ConfigError(
-                "encrypt=True needs the cryptography package. Install nuvec's tls extra: "
-                'pip install ".[tls]" in a clone.'
-            ) from None
+            raise ConfigError(_NO_CRYPTOGRAPHY) from None
         key = ec.generate_private_key(ec.SECP256R1())
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "nuvec")])
         now = datetime.datetime.now(datetime.UTC)  # nobody checks the dates
@@ -82,7 +84,9 @@ async def _connect(plain: Stream, options: Options) -> tuple[Stream, bytes]:
     """The dialler's end of TLS's handshake, and the fingerprint of the certificate that it saw."""
     if native_tls.is_used(options):
         return await native_tls.connect(plain)
-    with importing.no_fork:
-        from nuvec.net import python_tls
-
+    try:
+        with importing.no_fork:
+            from nuvec.net import python_tls
+    except ImportError:
+        raise ConfigError(_NO_CRYPTOGRAPHY) from None
     return await python_tls.connect(plain)
