@@ -165,7 +165,19 @@ PyTypeObject *nv_add_type(PyObject *module, PyType_Spec *spec) {
     return type;
 }
 
+/* Free-threaded Python turns the GIL on for this module, unless it was told not to. */
+static bool has_gil(void) {
+    PyObject *ask = PySys_GetObject("_is_gil_enabled");
+    if (!ask) return true;
+    PyObject *answer = PyObject_CallNoArgs(ask);
+    bool is_on = answer == Py_True;
+    if (answer && !is_on) PyErr_SetString(PyExc_ImportError, "it needs the GIL; set PYTHON_GIL=1");
+    Py_XDECREF(answer);
+    return is_on;
+}
+
 PyMODINIT_FUNC PyInit__native(void) {
+    if (!has_gil()) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && !((block_type = nv_add_type(module, &block_spec)) &&
                     (nv_program_type = nv_add_type(module, &program_spec)) &&

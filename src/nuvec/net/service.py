@@ -8,6 +8,7 @@ import asyncio
 import concurrent.futures
 import contextvars
 import os
+import sys
 import threading
 import types
 from collections.abc import Callable, Coroutine
@@ -51,6 +52,7 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     with descriptors.limit_named("start nuvec's event loop"):
         import uvloop  # A process that runs alone never needs it.
 
+        require_gil()
         descriptors.require(_LOOP_DESCRIPTORS)
         started = uvloop.new_event_loop()
     started.call_soon(scheduling.prefer_performance_cores, context=contextvars.Context())
@@ -60,6 +62,15 @@ def _start_loop() -> asyncio.AbstractEventLoop:
         started.close()
         raise
     return started
+
+
+def require_gil() -> None:
+    """Raises `ConfigError`. Both the C and the state that threads share rely on it."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise ConfigError(
+            "nuvec needs the GIL, but this free-threaded Python runs without it. Set PYTHON_GIL=1, "
+            "and pass no -X gil=0."
+        )
 
 
 def call_soon(callback: Callable[..., object], *args: object) -> None:

@@ -117,6 +117,7 @@ def _why(setup: Setup | None, asked: Backend) -> str:
 
 def _read_options(report: Report, setup: Setup | None) -> Options | None:
     try:
+        service.require_gil()
         options = environment.resolve_options(None)
         if isinstance(setup, JacclSetup):
             jaccl.check_options(options)
