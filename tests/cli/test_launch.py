@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from nuvec.cli import strays
 from tests.support.command import NUVEC, run_nuvec
 from tests.support.terminal import on_a_terminal
 
@@ -98,6 +99,12 @@ def test_on_request_every_rank_reads_all_of_the_input():
     assert [line.split()[-1] for line in done.stdout.splitlines()] == ["100000"] * 3
 
 
+def test_a_rank_that_has_finished_holds_up_no_others_input():
+    job = ["sh", "-c", '[ "$MLX_RANK" = 0 ] || wc -l']
+    done = run_nuvec("launch", "-n", 2, "--input-to-all", "--", *job, input="a\n" * 100_000)
+    assert done.stdout.split()[-1] == "100000"
+
+
 def test_a_closed_input_reads_as_empty():
     launch = [*NUVEC, "launch", "-n", "1", "--", "sh", "-c", "cat && echo empty"]
     done = subprocess.run(["sh", "-c", '"$@" <&-', "sh", *launch], capture_output=True, text=True)
@@ -122,13 +129,13 @@ import contextlib, signal, subprocess, sys
 from nuvec.cli import supervisor
 
 @contextlib.contextmanager
-def ended_before_it_made_its_group():
+def ended_before_it_made_its_group(report):
     with subprocess.Popen(["true"]) as watchdog:
         signal.raise_signal(signal.SIGINT)
         yield watchdog.pid
 
 groups = [supervisor._guarded_process_group, ended_before_it_made_its_group]
-supervisor._guarded_process_group = lambda: groups.pop(0)()
+supervisor._guarded_process_group = lambda report: groups.pop(0)(report)
 sys.exit(supervisor.run_ranks(["/bin/sleep", "600"], [{}, {}]))
 """
 
@@ -312,6 +319,37 @@ def test_even_a_killed_launcher_leaves_no_orphans(family):
     with running(family.join + "sleep 600 & echo ready; wait") as launcher:
         launcher.kill()
     assert family.is_gone()
+
+
+# In a session of its own, with a child that has no variables. It says when both are there.
+STRAY = (
+    f'{sys.executable} -ISc "import os, subprocess; os.setsid(); '
+    "child = subprocess.Popen(['/bin/sleep', '60'], env={}, close_fds=False, process_group=0); "
+    "print('ready', flush=True); os.close(1); child.wait()\" 2>/dev/null"
+)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_what_has_left_a_ranks_process_group_ends_with_the_launcher(family, number):
+    with running(f"{family.join}{STRAY} & wait") as launcher:
+        launcher.send_signal(number)
+        launcher.wait()
+    assert family.is_gone()
+
+
+def test_it_ends_too_when_its_rank_has_long_exited(family):
+    assert launch_shell(1, f"{family.join}({STRAY} &) | head -n 1").returncode == 0
+    assert family.is_gone()
+
+
+def test_ps_finds_the_same_strays_where_there_is_no_proc(monkeypatch, tmp_path):
+    monkeypatch.setattr(strays, "_from_proc", strays._from_ps)
+    command, mark = ["/bin/sh", "-c", "echo; read _"], f"{tmp_path}/a b/"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env={"MARK": f"{mark}1"}, **pipes) as marked:
+        marked.stdout.readline()
+        assert strays.find("MARK", mark) == {marked.pid}
+        assert not strays.find("MARK", f"{mark}2")
 
 
 def test_the_job_ends_when_its_output_is_closed(family):

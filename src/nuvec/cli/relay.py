@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from io import FileIO
 from typing import IO
 
 from nuvec.cli.lines import Output, Screen, write_all
@@ -60,15 +61,15 @@ class Relay(threading.Thread):
         """Asks it to copy what has been written and end, even if a pipe is still held open."""
         os.close(self._wake_writer)
 
-    def inputs(self, count: int) -> list[int]:
-        """New descriptors, each of which reads all of our input. Ranks run in the background of a
+    def inputs(self, count: int) -> list[FileIO]:
+        """New files, each of which reads all of our input. Ranks run in the background of a
         terminal, where reading it would suspend them, so its lines always pass through a pipe."""
         if count == 1 and not os.isatty(0):
-            return [os.dup(0)]
+            return [FileIO(os.dup(0))]
         pipes = [os.pipe() for _ in range(count)]
         copy = partial(self._copy_input, [writer for _, writer in pipes])
         threading.Thread(target=copy, name="nuvec-input", daemon=True).start()
-        return [reader for reader, _ in pipes]
+        return [FileIO(reader) for reader, _ in pipes]
 
     def run(self) -> None:
         try:
@@ -140,6 +141,7 @@ class Relay(threading.Thread):
                 if is_terminal and data.endswith(b"\n"):
                     self._typed.set()
                 for writer in writers:
-                    write_all(writer, data)
+                    with contextlib.suppress(BrokenPipeError):  # That rank has finished.
+                        write_all(writer, data)
         for writer in writers:
             os.close(writer)

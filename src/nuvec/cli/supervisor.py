@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nuvec.cli import strays
 from nuvec.cli.arguments import UsageError
 from nuvec.cli.awake import kept_awake
 from nuvec.cli.blame import root_causes
@@ -29,9 +30,10 @@ _CAUSE_SECONDS = 5.0
 _STOP_SECONDS = 5.0
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-# This shell leads a rank's process group, and kills the group when its stdin closes. That happens
-# however the launcher ends, even by SIGKILL.
-_WATCHDOG = ("/bin/sh", "-c", "trap '' INT TERM HUP QUIT; echo; read _; kill -s KILL 0")
+# This shell leads a rank's process group. When its stdin closes, it kills the rank's strays and
+# then the group. That happens however the launcher ends, even by SIGKILL.
+_WATCHDOG = "trap '' INT TERM HUP QUIT; echo; read _; \"$@\"; kill -s KILL 0"
+_KILL_STRAYS = (sys.executable, "-I", "-S", strays.__file__, launch_report.VARIABLE)
 
 
 def rank_prefix(rank: int) -> str:
@@ -48,8 +50,8 @@ def run_ranks(
     """Runs `command` once per environment, and returns the job's exit status. Main thread only.
 
     That status is 0, or that of the rank that failed first, or 128 + N after signal N. Nothing that
-    the ranks started outlives the call, unless it has left their process groups. A rank counts as
-    failed only once it has been started again `max_restarts` times.
+    the ranks started outlives the call. A rank counts as failed only once it has been started again
+    `max_restarts` times.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(kept_awake())
@@ -87,15 +89,15 @@ class _Job:
         self._exits: list[tuple[int, int]] = []  # rank and return code, in the order of exit
         self._runs: dict[int, _Run] = {}  # each rank's latest
         stack.enter_context(_handling_stop_signals(self._on_signal))
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nuvec-")))
-        # Per rank, the file in which it reports lost peers.
-        self._reports = [folder / f"rank-{rank}" for rank in range(len(environments))]
+        self._folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="nuvec-")) + os.sep
+        # Per rank, the file in which it reports lost peers. No name is the start of another.
+        self._reports = [Path(self._folder, f"{rank}.json") for rank in range(len(environments))]
         self._relay = Relay(self._wake)
         self._relay.start()
         # These stay open here, so that a restarted rank reads on where it had stopped.
         self._inputs = self._relay.inputs(len(environments) if input_to_all else 1)
-        for descriptor in self._inputs:
-            stack.callback(os.close, descriptor)
+        for each in self._inputs:
+            stack.enter_context(each)
         stack.callback(self._discard_all)
 
     def supervise(self, max_restarts: int) -> int:
@@ -133,6 +135,7 @@ class _Job:
                 return
             rank, code = failures[0]
             restarts[rank] += 1
+            strays.kill(launch_report.VARIABLE, str(self._reports[rank]))
             self._discard(rank)
             self._exits.remove((rank, code))
             count = f"restart {restarts[rank]} of {max_restarts}"
@@ -141,10 +144,16 @@ class _Job:
 
     def _stop(self) -> None:
         first = self._signals[0] if self._signals else signal.SIGTERM
+        groups = {run.process_group for run in self._runs.values()}
+        for pid in strays.find(launch_report.VARIABLE, self._folder):
+            with contextlib.suppress(OSError):
+                if os.getpgid(pid) == pid:  # so that no group of strangers is signalled
+                    groups.add(pid)
         for number in (first, signal.SIGCONT):  # the second in case a rank is suspended
-            for run in self._runs.values():
-                _signal_group(run.process_group, number)
+            for group in groups:
+                _signal_group(group, number)
         self._wait(lambda: self._finished() or len(self._signals) > 1, _STOP_SECONDS)
+        strays.kill(launch_report.VARIABLE, self._folder)
         for run in self._runs.values():
             run.kill()
         self._relay.finish()
@@ -154,7 +163,7 @@ class _Job:
     def _start(self, rank: int) -> None:
         self._reports[rank].write_bytes(b"")
         with contextlib.ExitStack() as guard:
-            process_group = guard.enter_context(_guarded_process_group())
+            process_group = guard.enter_context(_guarded_process_group(self._reports[rank]))
             try:
                 process = self._spawn(rank, process_group)
             except UsageError:
@@ -189,6 +198,7 @@ class _Job:
             run.kill()
 
     def _discard_all(self) -> None:
+        strays.kill(launch_report.VARIABLE, self._folder)
         for rank in list(self._runs):
             self._discard(rank)
 
@@ -220,7 +230,9 @@ class _Job:
         self._wakeups.put(None)
 
     def _await_exit(self, rank: int, process: subprocess.Popen[bytes]) -> None:
-        self._exits.append((rank, process.wait()))
+        if (code := process.wait()) == 0 and rank < len(self._inputs):
+            self._inputs[rank].close()  # or its full pipe would hold up the others' input
+        self._exits.append((rank, code))
         self._wake()
 
     def _on_signal(self, number: int, frame: object) -> None:
@@ -239,10 +251,10 @@ def _handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[N
 
 
 @contextlib.contextmanager
-def _guarded_process_group() -> Iterator[int]:
+def _guarded_process_group(report: Path) -> Iterator[int]:
     """A process group whose members die when the block ends, or when this process does."""
-    pipe = subprocess.PIPE
-    with subprocess.Popen(_WATCHDOG, stdin=pipe, stdout=pipe, process_group=0) as watchdog:
+    pipe, command = subprocess.PIPE, ["/bin/sh", "-c", _WATCHDOG, "sh", *_KILL_STRAYS, str(report)]
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0) as watchdog:
         assert watchdog.stdout
         watchdog.stdout.readline()  # Wait until it ignores the signals meant for the rank.
         watchdog.stdout.close()
