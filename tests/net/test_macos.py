@@ -63,3 +63,38 @@ async def test_airplay_is_named_when_it_answers_in_a_ranks_place(ports, monkeypa
     async with Server(hosts[1][0], airplay):
         with pytest.raises(ConfigError, match="AirPlay Receiver holds port"):
             await form_ring(hosts, 0, options())
+
+
+@pytest.fixture
+def bsd(monkeypatch):
+    """XNU's rule for binding, in place of the kernel. Append `(host, is_listening)` to it."""
+    in_use = []
+
+    def bind(sock, sockaddr):
+        reuses = sock.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR)
+        for host, is_listening in in_use:
+            overlaps = host == sockaddr[0] or "0.0.0.0" in (host, sockaddr[0])
+            if (is_listening and host == sockaddr[0]) if reuses else overlaps:
+                raise OSError(errno.EADDRINUSE, "Address already in use")
+
+    monkeypatch.setattr(macos, "is_this_machine", lambda: True)
+    monkeypatch.setattr(socket.socket, "bind", bind)
+    monkeypatch.setattr(socket.socket, "listen", lambda *_: None)
+    return in_use
+
+
+@pytest.mark.parametrize(("other", "own"), [("0.0.0.0", "127.0.0.1"), ("127.0.0.1", "0.0.0.0")])
+@on_service_loop
+async def test_a_port_is_taken_if_a_listener_would_share_its_callers(bsd, other, own):
+    bsd.append((other, True))
+    with pytest.raises(ConfigError, match="the port is taken"):
+        await sockets.listen(Address(own, 32323), 0, options())
+
+
+@pytest.mark.parametrize("use", [("127.0.0.1", False), ("127.0.0.2", True)], ids=["old", "beside"])
+@on_service_loop
+async def test_it_is_free_despite_old_connections_or_a_listener_elsewhere(bsd, use):
+    bsd.append(use)
+    (listener,) = await sockets.listen(Address("127.0.0.1", 32323), 0, options())
+    with listener:
+        assert listener.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR)

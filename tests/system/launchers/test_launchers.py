@@ -186,6 +186,17 @@ def test_mpiexec_starts_a_ring(launch, ports, size):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
+def test_a_job_on_one_machine_needs_no_key(launch, ports, launcher):
+    starts = {
+        "torchrun": torchrun(free_ports(1), "--nproc-per-node", 2),
+        "mpiexec": [*MPIEXEC, "-n", 2, sys.executable],
+    }
+    keyless = ["env", "-u", "NUVEC_DISTRIBUTED_KEY_FILE", *starts[launcher], *launch.job]
+    launch(keyless, **{RENDEZVOUS: f"localhost:{ports.address().port}"})
+    assert launch.seen() == group_of(2)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
 def test_without_the_rendezvous_each_process_is_alone_and_is_warned(launch, launcher):
     starts = {
         "torchrun": torchrun(free_ports(1), "--nproc-per-node", 2),
