@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 import warnings
 
 import numpy as np
@@ -82,7 +83,8 @@ def check_receive(group, press, name):
     start, results = RECEIVES[name], []
 
     def step():
-        results[len(results) :] = [wait(start(group))]  # Python runs no handler before the store.
+        nonlocal results
+        results += [wait(start(group))]  # Python runs no handler before the store.
 
     tag = "t" if "tagged" in name else None
     for first in itertools.count(0, BATCH) if group.rank else ():
@@ -119,7 +121,8 @@ def check_split(group, press, _):
     made = []
 
     def step():
-        made[len(made) :] = [wait(group.split(0))]
+        nonlocal made
+        made += [wait(group.split(0))]
 
     while group.rank:
         wait(wait(group.split(0)).aclose())
@@ -128,7 +131,10 @@ def check_split(group, press, _):
         step()
         wanted = {communicator_of(each) for each in made}
         children = communicator_of(group).children.values()
-        assert {child for child in list(children) if not child.life.stopped} <= wanted
+        deadline = time.monotonic() + 10  # The service loop closes one that was given up.
+        while {child for child in list(children) if not child.life.stopped} - wanted:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
         while made:
             wait(made.pop().aclose())
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from nuvec import backends
-from nuvec._internal import Call, Refusal, Started, integer, is_view, tagged_like
+from nuvec._internal import Call, Refusal, Started, integer, is_view, starts_call, tagged_like
 from nuvec.errors import NuvecError
 from nuvec.files import peers
 from nuvec.files.background import Background, Progress
@@ -17,6 +17,7 @@ from nuvec.group import Group
 __all__ = ["FileError", "Result", "broadcast"]
 
 
+@starts_call
 def broadcast(
     path: str | bytes | os.PathLike[str] | os.PathLike[bytes],
     root: int = 0,

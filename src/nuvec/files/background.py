@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from nuvec._internal import Defaults, Started, Waker, in_own_thread, wait
+from nuvec._internal import Defaults, Started, Waker, ctrl_c, in_own_thread, wait
 
 T = TypeVar("T")
 Opening = TypeVar("Opening")
@@ -66,7 +66,7 @@ class Background(Defaults, Generic[T]):
         latest = self._latest
         if self._progress and latest and latest != self._shown:
             self._shown = latest
-            self._progress(*latest)
+            ctrl_c.interruptible(self._progress, *latest)
 
     def _report(self, done: int, total: int) -> None:
         if self._progress:

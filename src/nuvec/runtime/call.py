@@ -53,11 +53,11 @@ class _Closed(GeneratorExit):
 
 @ctrl_c.leads_in
 def _steps(waitable: Waitable[Any]) -> Generator[Any, Any, Any]:
-    is_awaited, inner = False, None
+    is_awaited, inner, was_protected = False, None, ctrl_c.state.undo is not None
     try:
         yield  # Call runs this far at once, so that whatever ends it lands inside the `try`.
         is_awaited = True
-        if ctrl_c.can_come():
+        if was_protected and ctrl_c.can_come():
             inner = Call(waitable)
             return (yield from ctrl_c.in_protected_steps(inner))
         if waitable.must_yield:
@@ -79,7 +79,8 @@ def _steps(waitable: Waitable[Any]) -> Generator[Any, Any, Any]:
         result = waitable.result()
         if waitable.then:
             result = yield from waitable.then(result)
-        ctrl_c.undo_with(give_up, waitable)
+        if ctrl_c.state.undo is not None:  # Asking first saves an await a call.
+            ctrl_c.undo_with(give_up, waitable)
         return result
     except PeerLostError as error:
         launch_report.record_delivery(error)

@@ -22,13 +22,13 @@ import time
 from asyncio import _get_running_loop
 from collections.abc import Callable, Coroutine, Generator
 from functools import partial
-from signal import SIGINT, default_int_handler
+from signal import default_int_handler
 from types import CodeType, FrameType, coroutine
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-Undo = list[Callable[[], object]]
+Undo = list[tuple[Callable[[Any], object], Any]]  # steps, each with its argument
 Handler = Callable[[int, FrameType | None], object]
 
 # A further Ctrl-C gets through after this, so that nothing can make a process deaf to it.
@@ -36,7 +36,7 @@ _LONGEST_DELAY_SECONDS = 5.0
 # A signal that comes just before a system call, or to another thread, does not end that call.
 _LONGEST_SLEEP_SECONDS = 0.25
 
-_get_handler = partial(_signal.getsignal, SIGINT)
+_SIGINT = _signal.SIGINT
 _is_protected: dict[CodeType, bool] = {}  # The innermost frame that is in here decides.
 _unknown_to_trio: list[Callable[..., Any]] = []
 
@@ -51,7 +51,7 @@ class _State:
         self.holders: set[int] = set()  # the ids of whatever keeps the guard in place
 
 
-_state = _State()
+state = _State()
 
 
 class _Guard:
@@ -64,11 +64,11 @@ class _Guard:
         deciding, now = frame, time.monotonic()
         while deciding and deciding.f_code not in _is_protected:
             deciding = deciding.f_back
-        since = _state.pending[1] if _state.pending else now
+        since = state.pending[1] if state.pending else now
         if deciding and _is_protected[deciding.f_code] and now - since < _LONGEST_DELAY_SECONDS:
-            _state.pending = self.handler, since
+            state.pending = self.handler, since
         else:
-            _state.pending = None
+            state.pending = None
             self.handler(number, frame)
 
 
@@ -90,19 +90,19 @@ def _lets_through(function: F) -> F:
 
 def handler() -> object:
     """The program's handler for SIGINT, whether or not the guard is in front of it."""
-    found = _get_handler()
+    found = _signal.getsignal(_SIGINT)
     return found.handler if type(found) is _Guard else found
 
 
 def can_come() -> bool:
     """Whether SIGINT's handler might raise here, with nothing to put it off."""
-    found = _get_handler()
-    if type(found) is partial and (task := found.keywords.get("main_task")):
-        if not task.cancelling():  # This is asyncio.run's, which raises only the second time.
+    found = _signal.getsignal(_SIGINT)
+    if type(found) is partial and "main_task" in found.keywords:
+        if not found.keywords["main_task"].cancelling():  # asyncio.run's raises the second time.
             return False
     elif not (found is default_int_handler or type(found) is _Guard or _may_raise(found)):
         return False
-    return _state.undo is None and threading.get_ident() == _state.thread
+    return state.undo is None and threading.get_ident() == state.thread
 
 
 def _may_raise(own_handler: object) -> bool:
@@ -112,7 +112,7 @@ def _may_raise(own_handler: object) -> bool:
     lowlevel = sys.modules.get("trio.lowlevel")
     if not (lowlevel and lowlevel.in_trio_run()):
         return True
-    while _unknown_to_trio and threading.get_ident() == _state.thread:
+    while _unknown_to_trio and threading.get_ident() == state.thread:
         function = _unknown_to_trio.pop()
         is_on = _is_protected[function.__code__]
         (lowlevel.enable_ki_protection if is_on else lowlevel.disable_ki_protection)(function)
@@ -143,18 +143,18 @@ def _run(
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> T:
-    if type(found := _get_handler()) is not _Guard and callable(found):
-        _signal.signal(SIGINT, _Guard(found))
+    if type(found := _signal.getsignal(_SIGINT)) is not _Guard and callable(found):
+        _signal.signal(_SIGINT, _Guard(found))
     undo: Undo = []
     try:
         try:
-            _state.undo = undo
+            state.undo = undo
             result = function(*arguments, **keywords)
         finally:
-            _state.undo = None
+            state.undo = None
         if give_up:
-            undo.append(partial(give_up, result))
-        _leave(keeps_guard=give_up is not None)
+            undo.append((give_up, result))
+        _leave(give_up is not None)
         return result
     except BaseException:
         _undo(undo)
@@ -164,49 +164,50 @@ def _run(
 @protected
 def _undo(steps: Undo) -> None:
     while steps:
-        steps.pop()()
+        step, argument = steps.pop()
+        step(argument)
 
 
 @_lets_through
 def _leave(keeps_guard: bool) -> None:
-    if pending := _state.pending:
-        _state.pending = None
-        pending[0](SIGINT, sys._getframe())
-    if not (keeps_guard or _state.holders) and type(found := _get_handler()) is _Guard:
-        _signal.signal(SIGINT, found.handler)
+    if pending := state.pending:
+        state.pending = None
+        pending[0](_SIGINT, sys._getframe())
+    if not (keeps_guard or state.holders) and type(found := _signal.getsignal(_SIGINT)) is _Guard:
+        _signal.signal(_SIGINT, found.handler)
 
 
 def _is_inside() -> bool:
-    return _state.undo is not None and threading.get_ident() == _state.thread
+    return state.undo is not None and threading.get_ident() == state.thread
 
 
 def undo_with(step: Callable[[T], object], argument: T) -> None:
     """Have `step(argument)` called if the protected call that this is part of does not return."""
-    if _state.undo is not None and threading.get_ident() == _state.thread:
-        _state.undo.append(partial(step, argument))
+    if state.undo is not None and threading.get_ident() == state.thread:
+        state.undo.append((step, argument))
 
 
 def hold(holder: object) -> None:
     """Keep the guard in place until `release`, if there is one."""
     if _is_inside():
-        _state.holders.add(id(holder))
+        state.holders.add(id(holder))
 
 
 def release(holder: object) -> None:
-    _state.holders.discard(id(holder))
+    state.holders.discard(id(holder))
 
 
 def interruptible(function: Callable[..., T], *arguments: Any) -> T:
     """Let Ctrl-C into a wait, or into the program's own code, in the middle of protected code."""
     if not _is_inside():
         return _exposed(function, arguments)
-    undo = _state.undo
+    undo = state.undo
     hold(undo)
     try:
-        _state.undo = None
+        state.undo = None
         return _exposed(function, arguments)
     finally:
-        _state.undo = undo
+        state.undo = undo
         release(undo)
 
 
@@ -220,7 +221,7 @@ def sleep(wait: Callable[[float], object], deadline: float) -> bool:
 
 @_lets_through
 def _exposed(function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-    if _state.pending and threading.get_ident() == _state.thread:
+    if state.pending and threading.get_ident() == state.thread:
         _leave(keeps_guard=True)
     return function(*arguments)
 
@@ -243,7 +244,7 @@ def in_protected_steps(steps: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
                 move, value = steps.throw, error
     except BaseException:
         value = None  # It may be the exception, whose traceback has this frame.
-        _undo(undo or [steps.close])
+        _undo(undo or [(type(steps).close, steps)])
         raise
 
 
@@ -253,7 +254,7 @@ def _step(move: Callable[[Any], Any], value: Any) -> tuple[Undo | None, Any]:
     try:
         return None, move(value)
     except StopIteration as stop:
-        return _state.undo if _is_inside() else [], stop.value
+        return state.undo if _is_inside() else [], stop.value
 
 
 def protected_async(function: F) -> F:
@@ -269,9 +270,9 @@ def protected_async(function: F) -> F:
 
 
 def _after_fork() -> None:
-    if _state.thread != threading.get_ident():
-        _state.thread, _state.undo = threading.get_ident(), None
-    _state.pending = None
+    if state.thread != threading.get_ident():
+        state.thread, state.undo = threading.get_ident(), None
+    state.pending = None
 
 
 os.register_at_fork(after_in_child=_after_fork)
