@@ -4,8 +4,6 @@ Not for users: any release may change it.
 """
 
 import socket
-import threading
-from collections.abc import Callable
 from typing import Any
 
 from nuvec import ring
@@ -13,14 +11,23 @@ from nuvec.bootstrap.member import members
 from nuvec.config.addresses import Address
 from nuvec.config.environment import RingSetup
 from nuvec.config.options import Options
+from nuvec.group.activity import (
+    BOTH_WAYS,
+    NATIVE,
+    Activity,
+    Tagger,
+    abort_plain_calls,
+    current_activity,
+)
 from nuvec.group.api import Group, scope_of
 from nuvec.group.arguments import integer
 from nuvec.group.collectives import ArrayT, Started
 from nuvec.group.forming import formed
 from nuvec.group.reductions import start_sum_of_shares
-from nuvec.group.scope import checked_tag
+from nuvec.group.scope import Scope, checked_tag
 from nuvec.group.sequence import open_sequence
 from nuvec.group.status import status_at
+from nuvec.net.farewell import JobEnded, ending_the_job
 from nuvec.net.service import in_own_thread
 from nuvec.protocol.requests import Tag
 from nuvec.protocol.status import RankStatus, Status
@@ -46,10 +53,11 @@ __all__ = [  # noqa: RUF022
     "ArrayT", "Call", "Pending", "Refusal", "Started", "Tag", "checked_tag", "integer",
     "is_blocking", "may_block", "running_loop", "starts_call", "sum_of_shares",
     # For adapters: carrying a request's tag
-    "guard_untagged", "message_balance", "splits_of", "tag_this_thread", "tagged_like",
-    "watch_stray_calls",
+    "BOTH_WAYS", "NATIVE", "Activity", "Scope", "abort_plain_calls", "current_activity",
+    "message_balance", "scope_of", "splits_of", "tagged_like", "tagger_of",
     # For services
-    "has_native_calls", "heals", "leave_out_of_stats", "start_closing",
+    "JobEnded", "ending_the_job", "has_native_calls", "heals", "leave_out_of_stats",
+    "start_closing",
     # For adapters: standing in for another library's groups and handles
     "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "init_on",
     "on_service_loop", "waitable_of",
@@ -97,29 +105,14 @@ def tagged_like(view: Group, group: Group) -> Group:
     return Group(ours.in_block(theirs.tag, theirs.block)) if is_related else group
 
 
-def tag_this_thread(group: Group, tag: Tag | None) -> None:
-    """Give `tag` to the untagged calls that this thread makes anywhere in the group's job."""
+def tagger_of(group: Group) -> Tagger:
+    """From now on, the job's calls carry the tag of the `current_activity`."""
     session = session_of(group)
-    tags = session.thread_tags
-    if tag is None:
-        del tags[threading.get_ident()]
-    else:
-        session.do(tags.__setitem__, threading.get_ident(), tag)  # That closes the fast path.
-
-
-def watch_stray_calls(group: Group, on_call: Callable[[], object]) -> None:
-    """While a thread has a tag, tell of each call that an abort of that tag would miss.
-
-    Those are its calls under other tags, its splits, and other threads' untagged calls. `on_call`
-    runs in the caller's thread, perhaps under the lock.
-    """
-    session_of(group).on_stray_call = on_call
-
-
-def guard_untagged(group: Group, objection: Callable[[], Exception | None]) -> None:
-    """Ask before each untagged collective of the job. An error is raised in place of the call."""
-    session = session_of(group)
-    session.do(setattr, session, "objection", objection)  # That closes the fast path.
+    if not isinstance(tagger := session.tagger, Tagger):
+        session.do(
+            setattr, session, "tagger", tagger := Tagger(session)
+        )  # That ends the fast path.
+    return tagger
 
 
 def has_native_calls(group: Group) -> bool:

@@ -8,7 +8,7 @@ import pytest
 
 import nuvec
 from nuvec import testing
-from nuvec.serving import BatchService, Service, UnavailableError
+from nuvec.serving import BatchService, Service, UnavailableError, member
 from nuvec.serving.scheduler import MAX_UNREAD
 from tests.support.forming import until
 
@@ -100,15 +100,30 @@ async def test_a_workers_drain_ends_the_service_while_a_rank_is_taken_back(serve
         both = front, served.services[1]
         await until(lambda: all(each.health() and each.health().ranks == 2 for each in both))
         worker = served.services[1]._run.side
-        member, rejoin = worker.member, worker._joiner.rejoin
+        own, rejoin = worker.member, worker._joiner.rejoin
         if when == "ordered":  # Its report crosses rank 0's order.
-            member.chain.down = lambda order: worker.drain()
+            own.chain.down = lambda order: worker.drain()
         else:
             worker._joiner.rejoin = lambda *args: worker.drain() or rejoin(*args)
         served.work(2)
         await served.workers[1]
         assert front.health().draining
         await served.workers[2]
+
+
+async def test_a_worker_that_has_not_been_let_in_ends_with_the_service(served, monkeypatch):
+    monkeypatch.setattr(member, "_FAREWELL_SECONDS", 1.0)
+    async with served.service(0) as front:
+        await served.kill(2)
+        await until(lambda: front.health() and front.health().ranks == 2)
+        async with contextlib.aclosing(front.stream(10 * MAX_UNREAD)) as stalled:
+            await anext(stalled)
+            served.work(2)
+            await until(lambda: front._run.side.admission._holds)
+            draining = asyncio.create_task(front.drain())
+        await draining
+        assert front.health().ranks == 2
+    await asyncio.gather(*served.workers.values())
 
 
 async def test_workers_wait_while_rank_0_is_absent(served):

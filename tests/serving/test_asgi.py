@@ -31,7 +31,7 @@ class Client:
 
 async def test_a_disconnect_stops_the_request_on_every_rank():
     async with serving(NATIVE, 2, lambda group: for_ever()) as served:
-        client = Client(lambda *asgi: served.call(), body(b"unread"))
+        client = Client(lambda *asgi: served.call(), *[body(b"unread", more=True)] * 100)
         await eventually(lambda: served.services[1].health().running)
         client.inbox.put_nowait(DISCONNECT)
         await client.task
@@ -51,6 +51,28 @@ async def test_the_body_arrives_in_order_and_work_after_the_response_goes_on():
     client = Client(app, body(b"a", more=True), body(b"b"))
     await client.task
     assert (client.sent[1]["body"], client.sent[2]) == (b"ab", "background work")
+
+
+async def test_a_huge_upload_is_held_back_until_the_app_reads_it():
+    may_read = asyncio.Event()
+
+    async def app(scope, receive, send):
+        await may_read.wait()
+        assert [(await receive())["more_body"] for _ in range(41)] == [True] * 40 + [False]
+
+    client = Client(app, *[body(bytes(1 << 20), more=True)] * 40, body(b""))
+    await eventually(lambda: client.inbox.qsize() < 41)
+    assert client.inbox.qsize() > 20
+    may_read.set()
+    await client.task
+
+
+async def test_an_error_of_the_servers_reaches_an_app_that_waits_for_the_body():
+    async def receive():
+        raise ConnectionResetError
+
+    with pytest.raises(ConnectionResetError):
+        await CancelOnDisconnect(lambda _, get, send: get())({"type": "http"}, receive, None)
 
 
 async def test_the_apps_own_timeout_and_the_servers_cancel_pass_through():

@@ -15,7 +15,7 @@ from nuvec.serving import HandlerError, Service
 from nuvec.sharded import ShardedToAllLinear, shard
 from tests.support.clusters import JACCL_RING, NATIVE, STREAM
 from tests.support.elements import BFLOAT16
-from tests.support.internals import busy_tags
+from tests.support.internals import busy_tags, communicator_of
 from tests.support.services import for_ever, serving
 from tests.support.values import MIB, assert_same, eventually
 
@@ -319,6 +319,27 @@ async def test_a_layer_on_a_split_group_keeps_requests_apart(split, size):
         with pytest.raises(HandlerError, match="KeyError"):
             await served.call(0)
         await eventually(lambda: not any(map(busy_tags, parts)))
+
+
+async def test_a_group_that_a_handler_splits_off_is_closed_unless_it_is_kept():
+    kept = {}
+
+    async def handler(group, fate):
+        new = await group.split(0)
+        if fate == "kept":
+            kept[group.rank] = new
+        if fate == "fails" and group.rank:
+            raise KeyError
+        return await kept[group.rank].all_sum(await new.all_sum(np.array(1)))
+
+    def open_splits():
+        return [len(communicator_of(group).children) for group in served.groups]
+
+    async with serving(NATIVE, 2, handler) as served:
+        assert [await served.call(fate) for fate in ("kept", "dropped", "dropped")] == [4] * 3
+        with pytest.raises(HandlerError, match="KeyError"):
+            await served.call("fails")
+        await eventually(lambda: open_splits() == [1, 1])
 
 
 async def test_messages_that_a_handler_leaves_unread_hold_up_no_later_request(tcp):

@@ -81,28 +81,44 @@ async def test_outside_a_request_it_is_just_a_thread():
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
-def test_the_loops_executor_is_refused_untagged_collectives_while_requests_run(run):
+@pytest.mark.parametrize("way", ["the loop's executor", "own pool", "no thread"])
+def test_untagged_calls_on_an_outside_group_pair_by_request(run, way):
     async def main():
         loop = asyncio.get_running_loop()
+        has_called = {(rank, x): threading.Event() for rank in range(2) for x in (1, 100)}
 
-        async def handler(view, way):
-            def work(tag=None):
-                return nuvec.wait(served.groups[view.rank].all_sum(np.ones(1), tag=tag)).item()
+        async def handler(view, x):
+            def start():
+                call = served.groups[view.rank].all_sum(np.array(x))
+                has_called[view.rank, x].set()
+                return call
 
-            if way == "own pool":
-                with ThreadPoolExecutor(1) as pool:
-                    return await loop.run_in_executor(pool, work)
-            if way == "to_thread":
-                return await asyncio.to_thread(total, 1)
-            return await loop.run_in_executor(None, work, way)
+            if x != (first := (1, 100)[view.rank]):
+                await eventually(has_called[view.rank, first].is_set)
+            if way == "no thread":
+                return await start()
+            executor = pool if way == "own pool" else None
+            return await loop.run_in_executor(executor, lambda: nuvec.wait(start()))
 
-        async with serving(NATIVE, 2, handler) as served:
-            with pytest.raises(HandlerError, match=r"ConcurrencyError.*run_sync"):
-                await served.call(None)
-            for way in ("own pool", "to_thread", "a tag"):
-                assert await served.call(way) == 2
-            await served.settled()
-            barriers = [lambda group=group: nuvec.wait(group.barrier()) for group in served.groups]
-            await asyncio.gather(*(loop.run_in_executor(None, each) for each in barriers))
+        with ThreadPoolExecutor(4) as pool:
+            async with serving(NATIVE, 2, handler) as served:
+                assert await asyncio.gather(served.call(1), served.call(100)) == [2, 200]
 
     run(main())
+
+
+@pytest.mark.usefixtures("impatient")
+def test_ranks_that_fill_the_loops_executor_with_different_requests_do_not_deadlock():
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+        begun = []
+
+        async def handler(view, x):
+            if x != (1, 100)[view.rank]:
+                await eventually(lambda: len(begun) >= 2)
+            return await asyncio.to_thread(lambda: begun.append(x) or total(x))
+
+        async with serving(NATIVE, 2, handler) as served:
+            assert await asyncio.gather(served.call(1), served.call(100)) == [2, 200]
+
+    asyncio.run(main())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from nuvec.net.farewell import is_ending
 from nuvec.serving import Service
 from tests.support.clusters import running
 from tests.support.internals import busy_tags
@@ -13,6 +14,8 @@ class Served:
     def __init__(self, groups, handler, kind=Service, **settings):
         def connect_to(group):
             async def connect():
+                if is_ending.get():
+                    raise ConnectionError  # Nobody would hear the farewell.
                 if not group.health():
                     await asyncio.Event().wait()  # the missing rank never comes back
                 return group

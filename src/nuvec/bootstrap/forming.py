@@ -15,8 +15,9 @@ from anyio.abc import TaskGroup
 from nuvec.config import descriptors
 from nuvec.config.options import Options
 from nuvec.net import service, shared_memory
+from nuvec.net.farewell import is_ending
 from nuvec.net.listener import Handlers, Lease, Listener
-from nuvec.wire.handshake import ID_BYTES, Purpose, Terms
+from nuvec.wire.handshake import ENDING, ID_BYTES, Purpose, Terms
 
 # No forming can do with fewer. With these free, loading a library or a certificate does not fail
 # with an error that hides the cause.
@@ -25,7 +26,7 @@ LEAST_DESCRIPTORS = 3
 
 def new_terms(purpose: Purpose, rank: int, size: int, wires: int, options: Options) -> Terms:
     keyed = options.key is not None
-    instance = secrets.token_bytes(ID_BYTES)
+    instance = ENDING if is_ending.get() else secrets.token_bytes(ID_BYTES)
     return Terms(
         purpose,
         rank,

@@ -27,6 +27,7 @@ from nuvec.config.options import Options
 from nuvec.errors import ConfigError, GroupClosedError, NuvecError
 from nuvec.net import loopback, service, sockets
 from nuvec.net.dialler import Dialler
+from nuvec.net.farewell import JobEnded
 from nuvec.net.listener import Handlers, Listener, status_handlers
 from nuvec.net.network import Surveyor
 from nuvec.net.pending import PendingLink
@@ -155,7 +156,7 @@ class Member:
         self.closed, self._error = True, error
         self._state.joining = ()
         members.discard(self)
-        if error and self._state.own.phase is not Phase.WAITING:
+        if error and not isinstance(error, JobEnded) and self._state.own.phase is not Phase.WAITING:
             logger.error("rank %d can take no rank back: %r", self.setup.rank, error)
         self._scope.cancel()
         self._attempt.cancel()
@@ -300,6 +301,8 @@ class Member:
         self._refusals.pop(peer, None)
         try:
             return await self._diallers[peer].dial(addresses)
+        except JobEnded:
+            raise
         except NuvecError as error:
             self._refusals[peer] = f"That is because {error}"
             await anyio.sleep(_AFTER_A_REFUSAL)

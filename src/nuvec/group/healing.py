@@ -16,6 +16,7 @@ from nuvec.group.forming import formed
 from nuvec.group.scope import Scope
 from nuvec.group.status import survey_of
 from nuvec.net import service, sockets
+from nuvec.net.farewell import is_ending
 from nuvec.net.network import Network
 from nuvec.runtime.healing import Healing
 from nuvec.runtime.session import Session
@@ -40,7 +41,7 @@ async def form(
     """The job's next group that has this rank in it. Takes over the `bound` sockets."""
     try:
         check_min_size(options, setup.size)
-        member = await vacate(setup, keep_for=options)
+        member = await vacate(setup, keep_for=None if is_ending.get() else options)
     except BaseException:
         sockets.close_all(bound)
         raise

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nuvec.group import arguments, collectives
+from nuvec.group import activity, arguments, collectives
 from nuvec.group.gathers import describe_all_gather
 from nuvec.group.scope import Scope
 from nuvec.protocol.communicator import Communicator
@@ -28,7 +28,8 @@ def split(
 ) -> Waitable[Any]:
     def wrapped(child: Communicator) -> Generator[Any, Any, T]:
         yield from ()
-        return make_group(scope.for_child(child))
+        activity.on_split(made := scope.for_child(child))
+        return make_group(made)
 
     checked, seconds, steps = collectives.prepared(scope, tag, timeout, _prepare, color, key)
     started = scope.session.start_split(scope.communicator, steps, checked, scope.block, seconds)

@@ -10,6 +10,7 @@ from nuvec.config.addresses import Address
 from nuvec.config.options import Options, key_bytes
 from nuvec.errors import AuthenticationError, ConfigError
 from nuvec.net import macos, shared_memory, sockets, tls
+from nuvec.net.farewell import JobEnded
 from nuvec.net.handshaking import MLX_HINT, shake_hands
 from nuvec.net.pending import PendingLink, connections_of
 from nuvec.net.shared_memory import Memory
@@ -81,6 +82,8 @@ class Dialler:
         except handshake.Busy as error:
             self._answered = self.was_busy = True
             self._report(address, f"it {error}")
+        except handshake.Ended:
+            raise JobEnded from None
         except handshake.HandshakeError as error:
             raise self._fatal(address, error) from None
         finally:

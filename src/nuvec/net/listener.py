@@ -15,6 +15,7 @@ from nuvec.config import descriptors
 from nuvec.config.addresses import Address
 from nuvec.config.options import Options, keeps_to_loopback, key_bytes
 from nuvec.net import names, service, shared_memory, sockets, tls
+from nuvec.net.farewell import JobEnded
 from nuvec.net.handshaking import MLX_HINT, shake_hands
 from nuvec.net.network import Surveyor, no_group
 from nuvec.net.pending import PendingLink, connections_of
@@ -206,6 +207,9 @@ class Listener:
             if handlers and is_current and plain in self._handshaking:
                 kept = True
                 self._collect(stream, memory, caller, handlers)
+        except handshake.Ended:
+            if handlers:
+                handlers.on_error(JobEnded())
         except handshake.HandshakeError as error:
             self._refuse(type(error), source, str(error))
         except OSError as error:

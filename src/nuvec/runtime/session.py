@@ -62,10 +62,8 @@ class Session:
         # JACCL's first links are its cables. Any that come later are TCP.
         self.cabled = frozenset(rank.outbox.linked if backend is Backend.JACCL else ())
         self.sharing = rank.outbox.sharing  # the peers whose links use shared memory
-        # A service sets these two; see `_internal.py`.
-        self.thread_tags: dict[int, Tag] = {}
-        self.on_stray_call: Callable[[], object] = bool
-        self.objection: Callable[[], Exception | None] | None = None
+        # A service's, which gives each call its tag and view; see `group/activity.py`.
+        self.tagger: Callable[..., tuple[Tag | None, Block | None]] | None = None
         self.driver = Driver(rank, engine, host, self.locked)
         self._lock: AbstractContextManager[object] = (lock := threading.RLock())
         self._peers = peers
@@ -122,10 +120,8 @@ class Session:
         timeout: float,
     ) -> Waitable[Any]:
         task = current_task()
-        if self.thread_tags:
-            tag = self._tag_in_thread(tag)
-        if self.objection and tag is None and (error := self.objection()):
-            return Refusal(error)
+        if self.tagger:
+            tag, view = self.tagger(communicator, transfer, tag, view)
         transfer.owner, transfer.communicator, transfer.timeout = self, communicator, timeout
         with self._lock:
             if tag is not None:
@@ -152,8 +148,8 @@ class Session:
         view: Block | None,
         timeout: float,
     ) -> Waitable[None]:
-        if self.thread_tags:
-            tag = self._tag_in_thread(tag)
+        if self.tagger:
+            tag, view = self.tagger(communicator, send, tag, view)
         send.owner, send.communicator, send.timeout = self, communicator, timeout
         with self._lock:
             if tag is not None:
@@ -176,8 +172,8 @@ class Session:
         view: Block | None,
         timeout: float,
     ) -> Waitable[Any]:
-        if self.thread_tags:
-            tag = self._tag_in_thread(tag)
+        if self.tagger:
+            tag, view = self.tagger(communicator, receive, tag, view)
         receive.owner, receive.communicator, receive.timeout = self, communicator, timeout
         with self._lock:
             if tag is not None:
@@ -205,8 +201,6 @@ class Session:
         timeout: float,
     ) -> Waitable[Communicator]:
         """The second step gets its input once the links are made, which bounds its own wait."""
-        if threading.get_ident() in self.thread_tags:
-            self.on_stray_call()
         gather, confirm = steps
         confirm.owner, confirm.communicator, confirm.timeout = self, communicator, math.inf
         confirm.holds = 1
@@ -241,7 +235,9 @@ class Session:
         return steps
 
     def skip(self, communicator: Communicator, tag: Tag | None, view: Block | None) -> None:
-        self.do(communicator.skip, self._tag_in_thread(tag), view)
+        if self.tagger:
+            tag, view = self.tagger(communicator, None, tag, view)
+        self.do(communicator.skip, tag, view)
 
     def enter(self, communicator: Communicator, tag: Tag) -> Block:
         with self._lock:
@@ -251,13 +247,6 @@ class Session:
     def exit(self, communicator: Communicator, tag: Tag, block: Block, error: str | None) -> None:
         if not collector.postpones(self.exit, communicator, tag, block, error):
             self.do(communicator.exit, tag, block, error)
-
-    def _tag_in_thread(self, tag: Tag | None) -> Tag | None:
-        own = self.thread_tags.get(threading.get_ident())
-        tag = own if tag is None else tag
-        if self.thread_tags and (tag is None or own not in (None, tag)):
-            self.on_stray_call()
-        return tag
 
     def _catch_up(self) -> None:
         """After a barrier, say, every notice that was sent before it has arrived. A tag's next use
@@ -274,7 +263,7 @@ class Session:
         return True
 
     def _open_fast_path(self, communicator: Communicator) -> None:
-        if self.fast and communicator.recipes and not (self.thread_tags or self.objection):
+        if self.fast and communicator.recipes and not self.tagger:
             self.fast.open(communicator, self.options.op_timeout or math.inf, self._yield_at)
 
     def _refusal(self, request: Transfer | Reception) -> Refusal:

@@ -2,7 +2,7 @@
 
 NuvecError
 ├── OverloadedError       too many requests are running and waiting
-├── UnavailableError      a rank is missing, or the service is not running
+├── UnavailableError      a rank is missing or hangs, or the service is not running
 └── HandlerError          the handler or the step failed; .rank, where it did
 """
 

@@ -57,7 +57,7 @@ class Admission:
     """A request that has been started keeps its place until it is released or paused."""
 
     def __init__(self, limit_name: str, max_running: int, max_waiting: int) -> None:
-        self._limit_name, self._max_running = limit_name, max_running
+        self._limit_name, self.max_running = limit_name, max_running
         self._capacity = max_running + max_waiting
         self._numbers = itertools.count()
         self._start: Callable[[Ticket], None] | None = None
@@ -118,12 +118,18 @@ class Admission:
         self.pause(ticket)
 
     def fail_all(self, make_error: Callable[[], Exception]) -> None:
+        """And start no more."""
         self._start = None
-        for ticket in list(self.tickets):
-            ticket.end(Ending(error=make_error()))
+        self.end_all(make_error)
+
+    def end_all(self, make_error: Callable[[], Exception]) -> None:
+        # The newest go first, so that none is started in the place of another.
+        for ticket in sorted(self.tickets, key=lambda ticket: -ticket.number):
+            if not ticket.has_ended:
+                ticket.end(Ending(error=make_error()))
 
     def _start_queued(self) -> None:
-        while self._start and self._queued and len(self.running) < self._max_running:
+        while self._start and self._queued and len(self.running) < self.max_running:
             ticket = self._queued.get(self._turns[0])
             if ticket and self._holds and ticket not in self.started:
                 return

@@ -13,7 +13,7 @@ from nuvec import Health, backends
 from nuvec._internal import Call, Pending, is_blocking, may_block, running_loop
 from nuvec.serving.admission import Admission, Ending, Ticket
 from nuvec.serving.arguments import Arguments
-from nuvec.serving.errors import UnavailableError
+from nuvec.serving.errors import UnavailableError, stalled
 from nuvec.serving.leader import Leader
 from nuvec.serving.member import Connect, Workload
 from nuvec.serving.worker import Worker
@@ -26,7 +26,7 @@ _NOT_RUNNING = (
 
 @dataclass(frozen=True)
 class ServiceHealth(Health):
-    """True while every rank is there to serve. The counts are this rank's requests."""
+    """True while the service can answer. The counts are this rank's requests."""
 
     running: int = 0
     waiting: int = 0
@@ -130,9 +130,9 @@ class BaseService:
     async def work(self) -> None:
         """Take part in rank 0's requests, and return once the service has been shut down.
 
-        It waits for any missing rank, rank 0 too, for as long as that takes. Raises `ConfigError`
-        or `AuthenticationError` if the first forming does. Cancelling stops this rank's work and
-        leaves the group, so the others wait for this rank to come back.
+        It waits for any missing rank, rank 0 too, until that is back or rank 0 ends the service.
+        Raises `ConfigError` or `AuthenticationError` if the first forming does. Cancelling stops
+        this rank's work and leaves the group, so the others wait for this rank to come back.
         """
         self._check_unused()
         worker = Worker(self._connect, self._make_workload(), self._drain_timeout)
@@ -146,14 +146,15 @@ class BaseService:
     # Any rank
 
     def health(self) -> ServiceHealth:
-        """Truthy while every rank is there to serve, even if the service is full."""
+        """Truthy while every rank is there and none hangs, even if the service is full."""
         side = self._run and self._run.side
         if isinstance(side, Leader) and side.is_open:
             counts = len(side.admission.running), side.admission.waiting
-            return ServiceHealth(side.obstacle(), *counts, side.is_draining, side.ranks)
+            return ServiceHealth(side.trouble(), *counts, side.is_draining, side.ranks)
         if isinstance(side, Worker) and side.member:
-            group = side.member.group
-            return ServiceHealth(group.health().error, side.workload.running, ranks=group.size)
+            group, stall = side.member.group, side.member.stall
+            error = group.health().error or (stalled(stall.text) if stall else None)
+            return ServiceHealth(error, side.workload.running, ranks=group.size)
         return ServiceHealth(UnavailableError(_NOT_RUNNING))
 
     @may_block

@@ -13,40 +13,41 @@ group, and that too costs only the batch.
 import asyncio
 import contextvars
 import inspect
-import itertools
 import logging
 import math
+import sys
 import traceback
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import nuvec.mlx
 from nuvec import Group, MismatchError, NuvecError, backends, wait
 from nuvec._internal import (
+    Scope,
+    current_activity,
     has_native_calls,
-    running_loop,
+    scope_of,
     start_closing,
-    tag_this_thread,
-    watch_stray_calls,
+    tagger_of,
 )
 from nuvec.serving import failures
 from nuvec.serving.admission import Admission, Ticket
 from nuvec.serving.arguments import Arguments, unpack
-from nuvec.serving.blocks import Blocks
+from nuvec.serving.blocks import Blocks, Look, State, Stopped, Watched
 from nuvec.serving.chain import LINEUPS, TAG, Chain
-from nuvec.serving.failures import Failure
+from nuvec.serving.failures import CAUSE_SECONDS, Failure
 from nuvec.serving.scheduler import Lineup, Scheduler
 from nuvec.serving.sequence import Sequence, take_emitted
+from nuvec.serving.threads import OneThread
+from nuvec.serving.watch import LOAD
 
 logger = logging.getLogger("nuvec")
 
 Step = Callable[[list[Sequence]], object]
 Load = Callable[[Group], Step]
-
-# How long rank 0 waits to hear the real cause, when it has heard only of what followed from it.
-_CAUSE_SECONDS = 1.0
+T = TypeVar("T")
 
 
 class Model:
@@ -54,7 +55,7 @@ class Model:
 
     def __init__(self, load: Load) -> None:
         self._load = load
-        self._thread = ThreadPoolExecutor(1, "nuvec-model")
+        self._thread = OneThread("nuvec-model")
         self._context = contextvars.copy_context()
         self._last: Batches | None = None
         self._uses_mlx = False
@@ -63,30 +64,21 @@ class Model:
     def running(self) -> int:
         return len(self._last.batch) if self._last else 0
 
-    async def load(self, chain: Chain, admission: Admission | None) -> "Batches":
-        if self._last:
-            self._uses_mlx = self._uses_mlx or has_native_calls(self._last.group)
-        self._last = None  # so that two models are never in memory at once
-        try:
-            step = await asyncio.wrap_future(self._submit(partial(self._call_load, chain.group)))
-        except Exception as error:
-            if failures.is_consequence(error) and (loss := chain.group.health().error):
-                raise loss from error
-            raise
+    def runner_for(self, chain: Chain, admission: Admission | None) -> "Batches":
+        self._uses_mlx |= bool(self._last and has_native_calls(self._last.group))
         scheduler = Scheduler(admission) if admission else None
-        self._last = Batches(step, chain, scheduler, self._submit)
+        self._last = Batches(self._call_load, chain, scheduler, self._submit)
         return self._last
 
-    async def aclose(self) -> None:
+    async def aclose(self, seconds: float) -> None:
         self._last = None
-        idle = self._thread.submit(int)
-        self._thread.shutdown(wait=False)
         # A cancel must not wait for a `load`, which can take minutes.
-        if not ((task := asyncio.current_task()) and task.cancelling()):
-            await asyncio.wrap_future(idle)
+        is_cancelled = (task := asyncio.current_task()) and task.cancelling()
+        if not await self._thread.aclose(0 if is_cancelled else seconds) and not is_cancelled:
+            logger.error("the service has ended, but its step or its load has not")
 
     def _submit(self, work: Callable[[], Any]) -> Future[Any]:
-        return self._thread.submit(self._context.run, work)
+        return self._thread.submit(partial(self._context.run, work))
 
     def _call_load(self, group: Group) -> Step:
         backends.request_view.set(group)
@@ -102,18 +94,36 @@ class Model:
         return step
 
 
+class _Step(Blocks):
+    def __init__(
+        self, group: Group, number: int, batch: list[Sequence], on_stray: Callable[[], None]
+    ) -> None:
+        super().__init__(group, f"{TAG}/step {number}")
+        self.number, self.batch, self._on_stray = number, batch, on_stray
+
+    def on_stray(self) -> None:
+        self._on_stray()
+
+    def on_split(self, child: Scope) -> None:
+        super().on_split(child)
+        self._on_stray()  # The model may have kept it on only some ranks.
+
+
 class Batches:
     """A `Runner`."""
 
+    kind, places = "the step", 1
+
     def __init__(
         self,
-        step: Step,
+        load: Load,
         chain: Chain,
         scheduler: Scheduler | None,
         submit: Callable[[Callable[[], Any]], Future[Any]],
     ) -> None:
         self.group, self._chain = chain.group, chain
-        self._scheduler, self._submit = scheduler, submit
+        self._load, self._scheduler, self._submit = load, scheduler, submit
+        self._blocking = tagger_of(chain.group).blocking
         # Owned by the loop
         self._is_forming_again = self._is_halted = False
         self._loop = asyncio.get_running_loop()
@@ -121,8 +131,11 @@ class Batches:
         self._own_error: BaseException | None = None
         self._last_recovered = -1  # the number of a step
         self._has_any_strayed = False
-        # Owned by the thread
-        self._step: Step | None = step
+        self._loaded: Step | None = None  # until the thread has it
+        # Owned by the thread. The loop reads the first three.
+        self._loading = Watched(scope_of(chain.group))
+        self._current: _Step | None = None
+        self._next_number = 0
         self._has_strayed = False  # Any thread may set it.
         self._sequences: dict[int, Sequence] = {}
         self.batch: list[Sequence] = []
@@ -133,25 +146,65 @@ class Batches:
     def needs_new_group(self) -> bool:
         return self._is_forming_again or isinstance(self.group.health().error, MismatchError)
 
+    async def load(self) -> None:
+        try:
+            self._loaded = await asyncio.wrap_future(self._submit(self._run_load))
+        except Exception as error:
+            if failures.is_consequence(error) and (loss := self.group.health().error):
+                raise loss from error
+            raise
+        self._loading.state = State.RETURNED
+
     def begin(self) -> None:
-        watch_stray_calls(self.group, self._on_stray_call)
-        self._submit(self._run)
+        step, self._loaded = self._loaded, None
+        assert step is not None
+        self._submit(partial(self._run, step))
 
     def start(self, ticket: Ticket) -> None:
         assert self._scheduler is not None
         self._scheduler.start(ticket)
 
     def on_message(self, message: list[Any], own_error: BaseException | None = None) -> None:
-        if not self._scheduler:
-            return self._chain.up(*message)
-        if message == ["strayed"]:
+        if message[0] == "stop":
+            if (step := self._current) and step.number == message[1]:
+                step.leave(Stopped())
+        elif not self._scheduler:
+            self._chain.up(*message)
+        elif message == ["strayed"]:
             self._has_any_strayed = True
+            self._form_again_if_needed()
         elif message[1] > self._last_recovered:
             self._failures.append(Failure(*message[2]))
             self._own_error = self._own_error or own_error
-        if self._failures and (self._has_any_strayed or has_native_calls(self.group)):
-            is_cause_known = not min(self._failures).is_consequence
-            self._loop.call_later(0 if is_cause_known else _CAUSE_SECONDS, self._form_again)
+            self._loop.call_later(CAUSE_SECONDS, self._answer, message[1])
+            self._form_again_if_needed()
+
+    def numbers(self) -> Collection[int]:
+        return [step.number] if (step := self._current) else []
+
+    def look(self, number: int) -> Look:
+        if number == LOAD:
+            return self._loading.look()
+        if (step := self._current) and step.number == number:
+            return step.look()
+        return Look(State.RETURNED if number < self._next_number else State.BUSY)
+
+    def give_up(self, number: int, failure: Failure, is_stuck: bool) -> None:
+        if number not in self.numbers():
+            return
+        # Another rank's timeout says less than who is late. Any other error says more.
+        known = [each for each in self._failures if not (each.is_timeout or each.is_consequence)]
+        self._answer(number, known or [failure])
+        if is_stuck:
+            self._failures = known or [failure]
+            self._chain.down(order := ["stop", number])
+            self.on_message(order)
+            self._form_again_if_needed()
+
+    def form_again(self) -> None:
+        if self._failures and self.group.health() and not self._is_halted:
+            self._fail_stuck_step()
+            start_closing(self.group)
 
     def halt(self) -> None:
         if self._scheduler:
@@ -159,15 +212,23 @@ class Batches:
                 self._failures.append(failures.describe(loss, 0))
                 self._fail_stuck_step()
             self._scheduler.halt()
-        self._is_halted = True
+        self._is_halted, self._loaded = True, None  # Two models must never be in memory at once.
+
+    def _answer(self, number: int, causes: list[Failure] | None = None) -> None:
+        """End the callers' wait, although the step has yet to end on some rank."""
+        step, causes = self._current, causes or self._failures
+        if self._scheduler and step and step.number == number and causes and not self._is_halted:
+            error = partial(failures.to_error, "the step", causes, self._own_error)
+            self._scheduler.fail({sequence.id for sequence in step.batch}, error)
 
     def _on_recovered(self, number: int) -> None:
         self._failures, self._own_error, self._last_recovered = [], None, number
 
-    def _form_again(self) -> None:
-        if self._failures and self.group.health() and not self._is_halted:
-            self._fail_stuck_step()
-            start_closing(self.group)
+    def _form_again_if_needed(self) -> None:
+        if self._failures and (self._has_any_strayed or has_native_calls(self.group)):
+            first = min(self._failures)
+            is_cause_known = not (first.is_consequence or first.is_timeout)
+            self._loop.call_later(0 if is_cause_known else CAUSE_SECONDS, self.form_again)
 
     def _fail_stuck_step(self) -> None:
         if self._scheduler and not self._is_forming_again:
@@ -179,14 +240,25 @@ class Batches:
     # In the thread
 
     def _on_stray_call(self) -> None:
-        # The loop's own calls are no step's.
-        if not self._has_strayed and running_loop() is not self._loop:
+        if not self._has_strayed:
             self._has_strayed = True
             self._loop.call_soon_threadsafe(self.on_message, ["strayed"])
 
-    def _run(self) -> None:
+    def _call(self, activity: Watched, function: Callable[[Any], T], argument: object) -> T:
+        current_activity.set(activity)
+        self._blocking[self] = activity
         try:
-            self._run_steps()
+            return function(argument)
+        finally:
+            del self._blocking[self]
+            current_activity.set(None)
+
+    def _run_load(self) -> Step:
+        return self._call(self._loading, self._load, self.group)
+
+    def _run(self, step: Step) -> None:
+        try:
+            self._run_steps(step)
         except BaseException as error:
             if self.group.health():  # Otherwise the loop has seen why.
                 unforeseen = not isinstance(error, NuvecError)
@@ -194,24 +266,26 @@ class Batches:
                 start_closing(self.group)
         finally:
             self._keep_only([])
-            self._step, self.batch = None, []
+            self.batch = []
 
-    def _run_steps(self) -> None:
+    def _run_steps(self, step: Step) -> None:
         changes = True
-        for number in itertools.count():
+        while True:
             joining: dict[int, Arguments] = {}
             while changes:
                 if (lineup := self._next_lineup()) is None:
                     return
                 joining, changes = lineup.joining, not lineup.batch
-            blocks = Blocks(self.group, tag := f"{TAG}/step {number}")
+            number = self._next_number
+            blocks = self._current = _Step(self.group, number, self.batch, self._on_stray_call)
             try:
-                changes = self._take_step(blocks, tag, joining)
+                changes = self._take_step(step, blocks, joining)
             except BaseException as error:
                 blocks.leave(error)
-                changes = True
+                blocks.state, changes = State.FAILED, True
                 if not self._recover(number, error):
                     return
+            self._next_number, self._current = number + 1, None
 
     def _next_lineup(self) -> Lineup | None:
         if self._scheduler:
@@ -232,22 +306,17 @@ class Batches:
         for number in self._sequences.keys() - set(numbers):
             self._sequences.pop(number).state = None
 
-    def _take_step(self, blocks: Blocks, tag: str, joining: dict[int, Arguments]) -> bool:
+    def _take_step(self, step: Step, blocks: Blocks, joining: dict[int, Arguments]) -> bool:
         """Returns whether a line-up follows."""
-        assert self._step is not None
         scheduler = self._scheduler
         backends.request_view.set(blocks.view)
         for number, arguments in joining.items():
             sequence = self._sequences[number]
             args, sequence.kwargs = wait(unpack(arguments, blocks.view))
             sequence.args = tuple(args)
-        # The model holds the group that `load` was given, and no view.
-        tag_this_thread(self.group, tag)
-        try:
-            self._step(list(self.batch))
-        finally:
-            tag_this_thread(self.group, None)
-        changes = wait(blocks.close(bool(scheduler and scheduler.will_change(self.batch))))
+        self._call(blocks, step, list(self.batch))
+        changes = bool(scheduler and scheduler.will_change(self.batch))
+        changes = wait(blocks.close(changes, _flush_mlx if has_native_calls(self.group) else None))
         if scheduler:
             scheduler.on_step(self.batch)
         else:
@@ -275,6 +344,12 @@ class Batches:
             every = [Failure(*each) for each in gathered]
             self._scheduler.on_failed_step(partial(failures.to_error, "the step", every, error))
         return True
+
+
+def _flush_mlx() -> None:
+    """Wait for the calls that `mx.async_eval` has queued. `mx.synchronize` would hold the GIL."""
+    if mx := sys.modules.get("mlx.core"):
+        mx.eval(mx.add(0, 0, stream=mx.default_stream(mx.cpu)))
 
 
 def check_blocking(name: str, function: object) -> None:

@@ -1,44 +1,121 @@
 """The tag that a request or a step runs under, and the call that closes it."""
 
+import asyncio
 import contextlib
+import enum
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from nuvec import AbortedError, Group, MismatchError
-from nuvec._internal import may_block, message_balance, splits_of
+from nuvec import AbortedError, Group, MismatchError, NuvecError
+from nuvec._internal import (
+    NATIVE,
+    Activity,
+    Scope,
+    Tag,
+    abort_plain_calls,
+    block_for,
+    current_activity,
+    may_block,
+    message_balance,
+    scope_of,
+    splits_of,
+    waitable_of,
+)
 from nuvec.serving.failures import ReturnedEarly
 
 _NO_BALANCE = np.iinfo(np.int64).min
+_FLUSH_AFTER_SECONDS = 0.5
 
 
 class Stopped(Exception):
     """The caller or another rank ended the request."""
 
 
-class Blocks:
-    """A block of one tag on the group, and on its split groups, where layers use the tag too."""
+class State(enum.IntEnum):
+    """Where one rank is in `load`, a step or a handler."""
+
+    BUSY = 0  # in the user's own code, or moving data
+    BLOCKED = 1  # waiting in a call
+    PAUSED = 2  # waiting for the reader of its stream
+    RETURNED = 3
+    FAILED = 4  # or stopped, and its code has ended
+
+
+class Look(NamedTuple):
+    """What a rank tells rank 0 of one activity. It changes whenever that gets any further."""
+
+    state: int
+    progress: int = 0
+    calls: list[str] = []  # noqa: RUF012 (if it is blocked: those that may never end)
+    is_alone: bool = False  # nothing else on this rank could make a call for it
+
+    @property
+    def is_done(self) -> bool:
+        return self.state >= State.RETURNED
+
+
+class Watched(Activity):
+    state = State.BUSY  # never `BLOCKED`, which only a look can tell
+
+    def look(self, with_native: bool = True) -> Look:
+        calls, state = self.calls(with_native), self.state
+        if calls.are_moving and state is not State.PAUSED:
+            return Look(State.BUSY, calls.made)
+        if state is State.BUSY and calls.are_awaited:
+            is_alone = not (self.strays or self.is_shared or NATIVE in calls.endless)
+            return Look(State.BLOCKED, calls.made, calls.endless, is_alone)
+        return Look(state, calls.made if state is State.BUSY else 0)
+
+
+class Blocks(Watched):
+    """A block of one tag on the group, and on all its split groups. Any thread may leave it."""
 
     def __init__(self, group: Group, tag: str) -> None:
+        self._tag = tag
         self._open = [each.tagged(tag) for each in (group, *splits_of(group))]
         self._views = [block.__enter__() for block in self._open]
+        self._has_left = self._is_aborted = False
         self.view = self._views[0]
+        super().__init__(scope_of(self.view))
+
+    def on_split(self, child: Scope) -> None:
+        super().on_split(child)
+        block = Group(child).tagged(self._tag)
+        self._views.append(block.__enter__())
+        self._open.append(block)
+        if self._has_left:
+            self.leave(Stopped() if self._is_aborted else None)
 
     def leave(self, error: BaseException | None = None) -> None:
         """With an error, this aborts the blocks on every rank. Only the first call counts."""
-        while self._open:
-            self._open.pop().__exit__(None if error is None else type(error), error, None)
+        self._has_left, self._is_aborted = True, self._is_aborted or error is not None
+        with contextlib.suppress(IndexError):
+            while self._open:
+                self._open.pop().__exit__(None if error is None else type(error), error, None)
+        del self._views[1:]
+        self.let_go_of_splits()
 
     @may_block
-    async def close(self, flag: bool = False) -> bool:
-        """Leave, once the user's code has returned on every rank. Gives whether any set `flag`."""
+    async def close(self, flag: bool = False, flush: Callable[[], object] | None = None) -> bool:
+        """Leave, once the user's code has returned on every rank. Gives whether any set `flag`.
+
+        `flush` waits for calls that this thread has queued but not made yet. Until then, a rank
+        that waits for one of those does not wait in vain.
+        """
         view = self.view
         # The shape is unlike any of the user's, so that it cannot pair with a call of theirs.
         mine = np.empty((view.size + 1, 1, 1, 1, 1, 1, 1), np.int64)
         mine.fill(_NO_BALANCE)
         mine[view.rank], mine[-1] = sum(map(message_balance, self._views)), flag
+        closing = view.all_max(mine, out=mine, timeout=math.inf)  # `watch.py` bounds this wait.
+        if flush and not (started := waitable_of(closing)).poll():
+            block_for(started.arm, _FLUSH_AFTER_SECONDS) or flush()
+        self.state = State.RETURNED
         try:
-            await view.all_max(mine, out=mine, timeout=math.inf)
+            await closing
         except MismatchError as error:
             raise ReturnedEarly from error
         *balances, flagged = mine.ravel().tolist()
@@ -50,3 +127,20 @@ class Blocks:
             self.leave(Stopped())
         self.leave()
         return bool(flagged)
+
+
+async def settle(group: Group, context: bytes, tag: Tag) -> None:
+    """On every rank: bring a tag of the user's back into step, after a request has left it askew.
+
+    The ranks may have made different calls under it, which the next request's would pair with.
+    A collective that is like no other aborts those, and passes only once none is left.
+    """
+    current_activity.set(None)
+    for each in (group, *splits_of(group)):
+        if scope_of(each).communicator.context == context:
+            abort_plain_calls(scope_of(each), tag)
+            while each.health():
+                with contextlib.suppress(NuvecError), each.tagged(tag) as view:
+                    await view.all_min(np.zeros((1,) * 8, np.int8), timeout=math.inf)
+                    break
+                await asyncio.sleep(0.001)

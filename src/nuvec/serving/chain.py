@@ -3,8 +3,10 @@
 Each rank passes them on to the next, so neighbours are enough, and an idle rank only waits in a
 receive. A new group has new links, so nothing of an old one can turn up under these tags.
 
-order     ("exit",), ("regroup",), and those of `requests.py`
-report    ("drain",), ("failed", number, failure), ("strayed",), and those of `requests.py`
+order     ("regroup",), ("stop", number), and those of `requests.py` and `watch.py`
+report    ("drain",), ("failed", number, failure), ("strayed",), ("stranded", number, failure), and
+          those of `requests.py` and `watch.py`
+either    ("exit", seconds). It goes both ways round the ring, to get past a rank that is blocked
 line-up   see `batches.py`. A thread reads these, so they have a tag of their own
 """
 
@@ -25,11 +27,12 @@ class Chain:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.is_last = group.rank + 1 == group.size
+        self.gets_reports = group.size > 2 or not self.is_last
         # The time that a rank is idle would hide which rank the others wait for.
         leave_out_of_stats(group, TAG, LINEUPS)
 
     async def meet(self) -> None:
-        """Return once every rank is ready to serve, however long one takes to load."""
+        """Return once every rank is ready to serve. `watch.py` bounds this wait."""
         await self.group.barrier(tag=TAG, timeout=math.inf)
 
     def down(self, order: object, tag: str = TAG) -> None:
@@ -37,10 +40,17 @@ class Chain:
             self.group.send_object(order, self.group.rank + 1, tag=tag, timeout=math.inf).close()
 
     def up(self, *report: object) -> None:
-        self.group.send_object(report, self.group.rank - 1, tag=TAG, timeout=math.inf).close()
+        above = (self.group.rank - 1) % self.group.size
+        self.group.send_object(report, above, tag=TAG, timeout=math.inf).close()
+
+    def both_ways(self, order: list[Any]) -> None:
+        self.down(order)
+        if self.group.size > 2 and self.group.rank != 1:
+            self.up(*order)
 
     def next_order(self, tag: str = TAG) -> Coroutine[Any, Any, Any]:
         return self.group.recv_object(self.group.rank - 1, tag=tag, timeout=math.inf)
 
     def next_report(self) -> Coroutine[Any, Any, Any]:
-        return self.group.recv_object(self.group.rank + 1, tag=TAG, timeout=math.inf)
+        below = (self.group.rank + 1) % self.group.size
+        return self.group.recv_object(below, tag=TAG, timeout=math.inf)

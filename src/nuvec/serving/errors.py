@@ -8,7 +8,7 @@ class OverloadedError(NuvecError):
 
 
 class UnavailableError(NuvecError):
-    """A rank is missing, or the service is not running. `__cause__` has the group's error."""
+    """A rank is missing or hangs, or the service is not running. `__cause__` may say more."""
 
 
 class HandlerError(NuvecError):
@@ -17,6 +17,10 @@ class HandlerError(NuvecError):
     def __init__(self, message: str, rank: int = -1) -> None:
         super().__init__(message)
         self.rank = rank
+
+
+def stalled(why: str) -> UnavailableError:
+    return UnavailableError(f"the service is stalled: {why}")
 
 
 def down(cause: Exception) -> UnavailableError:

@@ -4,9 +4,12 @@ import traceback
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from nuvec import AbortedError, MismatchError, PeerLostError
+from nuvec import AbortedError, GroupTimeoutError, MismatchError, PeerLostError
 from nuvec.serving.errors import HandlerError
 
+RETURNED_EARLY = "returned while another rank's was still making calls"
+# How long rank 0 waits for the other ranks' word of a failure, in which the real cause may be.
+CAUSE_SECONDS = 1.0
 _MAX_TEXT = 8000
 
 
@@ -17,7 +20,13 @@ class Failure(NamedTuple):
     is_mismatch: bool
     rank: int
     summary: str
-    trace: str
+    trace: str = ""
+    is_timeout: bool = False
+
+    @classmethod
+    def found(cls, rank: int, summary: str) -> "Failure":
+        """One that was seen from outside, with nothing raised."""
+        return cls(False, False, rank, _sendable(summary))
 
 
 class ReturnedEarly(Exception):
@@ -26,7 +35,7 @@ class ReturnedEarly(Exception):
 
 def describe(error: BaseException, rank: int) -> Failure:
     if isinstance(error, ReturnedEarly):
-        summary = "returned while another rank's was still making calls"
+        summary = RETURNED_EARLY
     else:
         summary = f"raised {''.join(traceback.format_exception_only(error)).strip()}"
     trace = "".join(traceback.format_exception(error))
@@ -36,6 +45,7 @@ def describe(error: BaseException, rank: int) -> Failure:
         rank,
         _sendable(summary[:_MAX_TEXT]),
         _sendable(trace[-_MAX_TEXT:]),
+        isinstance(error, GroupTimeoutError),
     )
 
 
@@ -56,7 +66,8 @@ def to_error(what: str, failures: Iterable[Failure], own: BaseException | None) 
     """The likeliest cause, for rank 0's caller. `what` failed, and raised `own` on rank 0."""
     first = min(failures)
     error = HandlerError(f"{what} on rank {first.rank} {first.summary}", first.rank)
-    error.add_note(f"On rank {first.rank}:\n{first.trace.rstrip()}")
+    if first.trace:
+        error.add_note(f"On rank {first.rank}:\n{first.trace.rstrip()}")
     error.__cause__ = own if first.rank == 0 else None
     return error
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from nuvec import Group
-from nuvec._internal import heals
+from nuvec._internal import heals, session_of
 from nuvec.serving.admission import Admission
 
 logger = logging.getLogger("nuvec")
@@ -22,6 +22,11 @@ def role_of(group: Group) -> int:
     return group.members[group.rank] if heals(group) else group.rank
 
 
+def is_whole(group: Group) -> bool:
+    healing = session_of(group).healing if heals(group) else None
+    return healing is None or group.size == healing.member.setup.size
+
+
 def lacks_the_front(group: Group) -> bool:
     return heals(group) and group.members[0] != 0
 
@@ -30,7 +35,8 @@ async def stand_by(group: Group) -> None:
     """Keep a group that has no front until it fails or a rank waits to join, then close it."""
     logger.warning("the service is down until rank 0 is back")
     async with group:
-        await _until(group, lambda: bool(group.joining))
+        healing = session_of(group).healing
+        await _until(group, lambda: bool(group.joining or (healing and healing.member.closed)))
 
 
 async def make_way(group: Group, admission: Admission, patience: float) -> bool:

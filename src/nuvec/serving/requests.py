@@ -6,8 +6,10 @@ returned. Any other end goes through rank 0:
 order   ("start", number, streams, data, libraries)
 report  ("failed", number, failure)   a handler has raised. Rank 0 then says to stop
 order   ("stop", number)              cancel the handler, wherever it waits
-report  ("ended", number)             the sender and all after it have let go. Their failures came
+report  ("ended", number, strays)     the sender and all after it have let go. Their failures came
                                       first, so rank 0 now knows the real cause
+order   ("settle", strays)            the handlers' own tags, which the stop did not abort
+order   ("free", number)              end the calls that a stopped handler's threads are stuck in
 """
 
 import asyncio
@@ -15,24 +17,35 @@ import contextlib
 import inspect
 import logging
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from nuvec import backends
+import nuvec.mlx
+from nuvec import Group, backends
+from nuvec._internal import (
+    BOTH_WAYS,
+    current_activity,
+    has_native_calls,
+    in_own_thread,
+    start_closing,
+    tagger_of,
+)
 from nuvec.serving import failures, threads
 from nuvec.serving.admission import Admission, Ending, Ticket
 from nuvec.serving.arguments import Arguments, unpack
-from nuvec.serving.blocks import Blocks, Stopped
+from nuvec.serving.blocks import Look, State, Stopped, settle
 from nuvec.serving.chain import TAG, Chain
 from nuvec.serving.errors import down
-from nuvec.serving.failures import Failure
+from nuvec.serving.failures import CAUSE_SECONDS, Failure
+from nuvec.serving.watch import LOAD
 
 logger = logging.getLogger("nuvec")
 
 Handler = Callable[..., Any]
 Emit = Callable[[Any], Awaitable[None]]
+Tasks = dict[asyncio.Task[None], threads.Request]
 
 
 @dataclass(eq=False, slots=True)
@@ -40,13 +53,14 @@ class _Part:
     """This rank's part in one request."""
 
     number: int
-    blocks: Blocks
+    blocks: threads.Request
     ticket: Ticket | None  # on rank 0
     task: asyncio.Task[None] | None = None  # while the handler runs
-    threads: set[asyncio.Future[Any]] = field(default_factory=set)  # of `run_sync`
+    awaited: object = None  # what that task was waiting for at the last look
     is_stopped: bool = False
     is_last_to_end: bool = False  # the ranks after this one have let go
     failures: list[Failure] = field(default_factory=list)  # on rank 0
+    strays: list[Any] = field(default_factory=list)  # of the ranks after this one
     error: BaseException | None = None  # of rank 0's handler
 
 
@@ -55,37 +69,57 @@ class Handlers:
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
-        self._tasks: set[asyncio.Task[None]] = set()  # which may outlast their group
-        self._guard = threads.ExecutorGuard(self._tasks)
+        self._tasks: Tasks = {}  # which may outlast their group
+        self._group: Group | None = None  # the latest
+        self._uses_mlx = False
+        threads.keep_requests_in_executors(asyncio.get_running_loop())
 
     @property
     def running(self) -> int:
         return len(self._tasks)
 
-    async def load(self, chain: Chain, admission: Admission | None) -> "Requests":
-        self._guard.watch(chain.group)
-        return Requests(self._handler, chain, admission, self._tasks)
+    def runner_for(self, chain: Chain, admission: Admission | None) -> "Requests":
+        self._uses_mlx |= bool(self._group and has_native_calls(self._group))
+        self._group = chain.group
+        tagger_of(chain.group)
+        return Requests(self._handler, chain, admission, self._tasks, self._uses_mlx)
 
-    async def aclose(self) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+    async def aclose(self, seconds: float) -> None:
+        try:
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=seconds)
+        finally:
+            for task, request in self._tasks.items():
+                logger.error("the service has ended, but the handler of %s not", task.get_name())
+                for thread in list(request.threads):
+                    thread.cancel()
 
 
 class Requests:
     """A `Runner`."""
 
-    needs_new_group = False
+    kind = "the handler"
+    needs_new_group = _is_halted = False
 
     def __init__(
         self,
         handler: Handler,
         chain: Chain,
         admission: Admission | None,
-        tasks: set[asyncio.Task[None]],
+        tasks: Tasks,
+        uses_mlx: bool,
     ) -> None:
         self._handler, self._chain, self._group = handler, chain, chain.group
         self._admission, self._tasks = admission, tasks
+        self._uses_mlx = uses_mlx
         self._parts: dict[int, _Part] = {}
+        self._settling: set[asyncio.Task[None]] = set()
+        self.places = admission.max_running if admission else 0
+
+    async def load(self) -> None:
+        if self._uses_mlx:  # A program under `python -m nuvec.mlx` does not do this by itself.
+            init = partial(nuvec.mlx.init, self._group)
+            await asyncio.wrap_future(in_own_thread(init, "nuvec-run-sync"))
 
     def begin(self) -> None: ...
 
@@ -104,35 +138,82 @@ class Requests:
                 self._report(number, Failure(*failure))
             case ["stop", number]:
                 self._stop(number)
-            case ["ended", number]:
-                self._end(number)
+            case ["ended", number, strays]:
+                self._end(number, strays)
+            case ["settle", strays]:
+                for context, tag in strays:
+                    task = asyncio.create_task(settle(self._group, context, tag), name=TAG)
+                    task.add_done_callback(self._settling.discard)
+                    self._settling.add(task)
+            case ["free", number] if part := self._parts.get(number):
+                part.blocks.end_awaited_calls()
+
+    def numbers(self) -> Collection[int]:
+        return self._parts.keys()
+
+    def look(self, number: int) -> Look:
+        if not ((part := self._parts.get(number)) and part.task):
+            return Look(State.RETURNED if number == LOAD else State.FAILED)
+        threads.make_room(part.blocks, self._tasks.values())
+        look = part.blocks.look(with_native=len(self._tasks) == 1)
+        # A handler that has woken since is not blocked, though a task of its listens for a message.
+        before, part.awaited = part.awaited, getattr(part.task, "_fut_waiter", None)
+        if look.state == State.BLOCKED and before is not part.awaited:
+            return Look(State.BUSY, look.progress)
+        return look._replace(is_alone=False)  # Any task that it has started may yet make a call.
+
+    def give_up(self, number: int, failure: Failure, is_stuck: bool) -> None:
+        if part := self._parts.get(number):
+            if is_stuck and part.is_stopped:
+                self._chain.down(order := ["free", number])
+                self.on_message(order)
+            # Another rank's timeout says less than who is late. Any other error says more.
+            part.failures = [f for f in part.failures if not (f.is_timeout or f.is_consequence)]
+            part.failures = part.failures or [failure]
+            self._answer(number)
+
+    def form_again(self) -> None:
+        assert self._admission is not None
+        logger.warning("a handler has failed in a way that needs the group to be formed again")
+        self._admission.start_with(None)
+        self.needs_new_group = True
+        start_closing(self._group)
 
     def halt(self) -> None:
+        self._is_halted = True
+        for task in self._settling:
+            task.cancel()
         for number in list(self._parts):
             self._stop(number)
+            self._answer(number)
             self._end(number)
+            # It holds no place in the next group, however long its code takes to end.
+            if (part := self._parts.pop(number, None)) and part.ticket and self._admission:
+                self._admission.release(part.ticket)
 
     def _take_part(
         self, number: int, streams: bool, arguments: Arguments, ticket: Ticket | None
     ) -> None:
         tag = f"{TAG}/{number}"
-        part = self._parts[number] = _Part(number, Blocks(self._group, tag), ticket)
+        part = self._parts[number] = _Part(number, threads.Request(self._group, tag), ticket)
         part.task = asyncio.create_task(self._run(part, streams, arguments), name=tag)
         part.task.add_done_callback(partial(self._on_done, part))
-        self._tasks.add(part.task)
+        self._tasks[part.task] = part.blocks
 
     async def _run(self, part: _Part, streams: bool, arguments: Arguments) -> None:
         view = part.blocks.view
         backends.request_view.set(view)
-        threads.request.set((part.blocks, part.threads))
+        current_activity.set(part.blocks)
         try:
             try:
+                if self._settling:
+                    await asyncio.wait(self._settling)
                 args, kwargs = await unpack(arguments, view)
                 started = self._handler(view, *args, **kwargs)
                 del args, kwargs
-                result = await _result_of(started, streams, partial(_emit, part.ticket))
-                if part.threads:
-                    await asyncio.wait(part.threads)
+                result = await _result_of(started, streams, partial(_emit, part))
+                if part.blocks.threads:
+                    await asyncio.wait(part.blocks.threads)
                 await part.blocks.close()
             except asyncio.CancelledError as error:
                 if part.task and part.task.cancelling():
@@ -144,8 +225,9 @@ class Requests:
             if not part.is_stopped:  # Not left to `_on_done`, which comes a turn of the loop later.
                 self._forget(part, Ending(result))
         finally:
-            if part.threads:
-                await threads.outlast(part.threads)
+            part.blocks.state = State.BUSY
+            if part.blocks.threads:
+                await threads.outlast(part.blocks.threads)
 
     def _on_error(self, part: _Part, error: BaseException) -> None:
         rank = self._group.rank
@@ -160,16 +242,14 @@ class Requests:
             self._report(part.number, failure)
 
     def _on_done(self, part: _Part, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        part.task = None
+        self._tasks.pop(task, None)
+        part.task = part.awaited = None
         if task.cancelled() and not part.is_stopped:  # The handler has cancelled its own task.
             self._on_error(part, RuntimeError("the handler's task was cancelled"))
         elif not task.cancelled() and (error := task.exception()):  # It is no `Exception`.
             self._on_error(part, error)
-        if part.is_last_to_end:
-            self._end(part.number)
-        elif not part.ticket:
-            self._parts.pop(part.number, None)
+        if part.is_last_to_end and part.number in self._parts:
+            self._end(part.number, part.strays)
 
     def _report(self, number: int, failure: Failure) -> None:
         if self._admission is None:
@@ -177,6 +257,12 @@ class Requests:
         elif part := self._parts.get(number):
             part.failures.append(failure)
             self._order_stop(number)
+            asyncio.get_running_loop().call_later(CAUSE_SECONDS, self._answer, number)
+
+    def _answer(self, number: int) -> None:
+        """End the caller's wait, although the handler has yet to end on some rank."""
+        if (part := self._parts.get(number)) and part.ticket:
+            part.ticket.end(Ending(error=self._error_of(part)))
 
     def _order_stop(self, number: int) -> None:
         if (part := self._parts.get(number)) and not part.is_stopped:
@@ -192,15 +278,25 @@ class Requests:
         if self._chain.is_last:
             self._end(number)
 
-    def _end(self, number: int) -> None:
-        """The ranks after this one have let go."""
+    def _end(self, number: int, strays: Collection[Any] = ()) -> None:
+        """The ranks after this one have let go. `strays` has each one's contexts, tags and ways."""
         part = self._parts.get(number)
         if part and part.task:
-            part.is_last_to_end = True
-        elif self._admission is None:
+            part.is_last_to_end, part.strays = True, list(strays)
+            return
+        ways = dict(part.blocks.strays) if part else {}
+        for context, tag, used in strays:
+            ways[context, tag] = used | ways.get((context, tag), 0)
+        if self._admission is None:
             self._parts.pop(number, None)
-            self._chain.up("ended", number)
+            self._chain.up("ended", number, [(*key, used) for key, used in ways.items()])
         elif part:
+            # A tag with only one end in the handlers has the other in code that goes on.
+            askew = {key for key, used in ways.items() if used == BOTH_WAYS}
+            in_use = [each.blocks.strays for each in self._parts.values() if each is not part]
+            if (askew := askew.difference(*in_use)) and not self._is_halted:
+                self._chain.down(order := ["settle", list(askew)])
+                self.on_message(order)
             self._forget(part, Ending(error=self._error_of(part)))
 
     def _error_of(self, part: _Part) -> Exception | None:
@@ -212,7 +308,7 @@ class Requests:
     def _forget(self, part: _Part, ending: Ending) -> None:
         del self._parts[part.number]
         if part.task:
-            self._tasks.discard(part.task)
+            self._tasks.pop(part.task, None)
         if self._admission and part.ticket:
             part.ticket.end(ending)
             self._admission.release(part.ticket)
@@ -234,11 +330,16 @@ async def _result_of(started: Any, streams: bool, emit: Emit) -> Any:
     )
 
 
-async def _emit(ticket: Ticket | None, item: Any) -> None:
+async def _emit(part: _Part, item: Any) -> None:
     """Hand an item over, and wait until the caller asks for the next, as a generator does."""
-    if ticket is None:
+    part.blocks.made += 1
+    if (ticket := part.ticket) is None:
         return await asyncio.sleep(0)  # A handler that never waits must still be open to a cancel.
     wanted = asyncio.Event()
     ticket.on_read = lambda: None if ticket.unread else wanted.set()
     ticket.put(item)
-    await wanted.wait()
+    part.blocks.state = State.PAUSED
+    try:
+        await wanted.wait()
+    finally:
+        part.blocks.state = State.BUSY

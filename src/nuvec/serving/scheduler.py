@@ -6,7 +6,7 @@ come or it has ended. The thread reads the inbox between steps, and answers with
 
 import asyncio
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -56,6 +56,10 @@ class Scheduler:
     def halt(self) -> None:
         self._is_halted = True
         self._inbox.put(None)
+
+    def fail(self, numbers: Collection[int], make_error: Callable[[], Exception]) -> None:
+        """Those of a step that is still running."""
+        self._fail([each for each in self._admission.running if each.number in numbers], make_error)
 
     def fail_stuck_step(self, make_error: Callable[[], Exception]) -> None:
         """The group is about to be formed again. Only requests that have not begun can go on."""

@@ -1,52 +1,111 @@
-"""Blocking code inside a handler: the way that works, and a guard against one that does not."""
+"""The threads that run the user's blocking code. None of them can keep the process from exiting."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import contextvars
 import inspect
-import threading
-from collections.abc import Callable, Collection, Sized
+import queue
+from collections.abc import Callable, Collection
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 
-from nuvec import ConcurrencyError, Group, backends
-from nuvec._internal import guard_untagged
+from nuvec._internal import current_activity, in_own_thread
 from nuvec.serving.blocks import Blocks, Stopped
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-# Inside a handler: its request's blocks, and the threads that are running for it.
-request: contextvars.ContextVar[tuple[Blocks, set[asyncio.Future[Any]]]] = contextvars.ContextVar(
-    "nuvec_request"
-)
+
+class Job:
+    """Runs once, in whichever thread comes first."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.future: Future[Any] = Future()
+        self._function = [function]
+
+    def run(self) -> None:
+        try:
+            function = self._function.pop()
+        except IndexError:
+            return
+        if self.future.set_running_or_notify_cancel():
+            try:
+                self.future.set_result(function())
+            except BaseException as error:
+                self.future.set_exception(error)
+                del self, function  # In a cycle with its error, it would wait for the collector.
+
+
+class OneThread:
+    """Runs jobs in turn. Unlike an executor's thread, it is a daemon."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._ended = in_own_thread(self._work, name)
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        if self._ended.done():
+            self._ended.result()  # It could not start.
+        self._jobs.put(job := Job(function))
+        return job.future
+
+    async def aclose(self, seconds: float) -> bool:
+        """Returns whether it has ended in time."""
+        self._jobs.put(None)
+        await asyncio.wait([ended := asyncio.wrap_future(self._ended)], timeout=seconds)
+        return not ended.cancel()
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job.run()
+            del job
+
+
+class Request(Blocks):
+    """A handler's activity, with the threads that work for it. The loop owns those lists."""
+
+    threads: Collection[asyncio.Future[Any]] = ()  # of `run_sync`
+    jobs: Collection[Job] = ()  # for the loop's executor
+
+    def add_thread(self, thread: asyncio.Future[Any]) -> None:
+        self.threads = threads = self.threads if isinstance(self.threads, set) else set()
+        threads.add(thread)
+        thread.add_done_callback(threads.discard)
+
+    def add_job(self, job: Job) -> asyncio.Future[Any]:
+        self.jobs = jobs = self.jobs if isinstance(self.jobs, dict) else {}
+        jobs[job] = None
+        result = asyncio.wrap_future(job.future)
+        result.add_done_callback(lambda _: jobs.pop(job))
+        return result
+
+    @property
+    def is_in_executor(self) -> bool:
+        return any(job.future.running() for job in self.jobs)
 
 
 async def run_sync(fn: Callable[[*Args], T], *args: *Args) -> T:
     """Run blocking code in a thread of its own, inside the handler's request, and give its result.
 
-    There, `nuvec.wait` on a module-level call, a layer or the handler's group is a call of this
-    request. A cancel gives the request up on every rank, so those calls raise `AbortedError`, and
-    then waits for the thread to end.
+    There, `nuvec.wait` makes calls of this request. A cancel gives the request up on every rank, so
+    those calls raise `AbortedError`, and then waits for the thread, until the service has ended.
     """
     if inspect.iscoroutinefunction(fn):
         raise TypeError(f"run_sync takes a plain function. Await {fn.__qualname__}() instead.")
-    blocks, running = request.get((None, set()))
-    pool = concurrent.futures.ThreadPoolExecutor(1, "nuvec-run-sync")
-    context = contextvars.copy_context()
-    thread = asyncio.wrap_future(pool.submit(context.run, partial(_call, fn, *args)))
-    pool.shutdown(wait=False)
-    running.add(thread)
-    thread.add_done_callback(running.discard)
+    request = current_activity.get()
+    call = partial(contextvars.copy_context().run, partial(_call, fn, *args))
+    thread = asyncio.wrap_future(in_own_thread(call, "nuvec-run-sync"))
+    if isinstance(request, Request):
+        request.add_thread(thread)
     try:
         await asyncio.wait([thread])
         return thread.result()
     except asyncio.CancelledError:
-        if blocks:
-            blocks.leave(Stopped())
+        if isinstance(request, Request):
+            request.leave(Stopped())
         await outlast([thread])
         raise
     finally:
@@ -61,43 +120,56 @@ def _call(fn: Callable[[*Args], T], *args: *Args) -> T:
 
 
 async def outlast(threads: Collection[asyncio.Future[Any]]) -> None:
-    """Wait for threads whose results nobody wants, whatever further cancels come."""
+    """Wait for threads whose results nobody wants, whatever further cancels come.
+
+    Only cancelling a thread's own future ends the wait for it.
+    """
     waited = list(threads)
     with anyio.CancelScope(shield=True):
         while not all(each.done() for each in waited):
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait(waited)
     for each in waited:
-        each.exception()
+        each.cancelled() or each.exception()
 
 
-class ExecutorGuard:
-    """`run_in_executor` drops the request's context, so its calls would pair across requests."""
+def keep_requests_in_executors(loop: asyncio.AbstractEventLoop) -> None:
+    """`run_in_executor` drops the context, so a handler's calls would pair across requests.
 
-    def __init__(self, requests: Sized) -> None:
-        self._requests = requests
-        self._pool: str | None = None
-        # No loop gives its executor away, but the threads of a pool share the start of their name.
-        asyncio.get_running_loop().run_in_executor(None, self._note_pool)
-
-    def watch(self, group: Group) -> None:
-        guard_untagged(group, self._objection)
-
-    def _note_pool(self) -> None:
-        self._pool = _pool_of_this_thread()
-
-    def _objection(self) -> ConcurrencyError | None:
-        if not self._requests or backends.request_view.get():
-            return None
-        if _pool_of_this_thread() != self._pool:
-            return None
-        return ConcurrencyError(
-            "a thread of the loop's executor made an untagged collective while requests are "
-            "running. It belongs to no request, so it could pair with any request's. In a handler, "
-            "use `await nuvec.serving.run_sync(fn)` in place of run_in_executor; elsewhere, give "
-            "the call a tag=. The group is healthy."
-        )
+    No loop gives its executor away to be wrapped, so this wraps the method. Outside a handler, it
+    changes nothing.
+    """
+    if not isinstance(plain := loop.run_in_executor, partial):
+        loop.run_in_executor = partial(_run_in_executor, plain)  # type: ignore[method-assign, assignment]
 
 
-def _pool_of_this_thread() -> str:
-    return threading.current_thread().name.rstrip("0123456789")
+def _run_in_executor(
+    plain: Callable[..., asyncio.Future[Any]],
+    executor: Executor | None,
+    func: Callable[..., Any],
+    *args: Any,
+) -> asyncio.Future[Any]:
+    request = current_activity.get()
+    if not isinstance(request, Request) or not (executor is None or _has_threads(executor)):
+        return plain(executor, func, *args)
+    call = partial(contextvars.copy_context().run, func, *args)
+    if executor:
+        return plain(executor, call)
+    plain(None, (job := Job(call)).run)
+    return request.add_job(job)
+
+
+def _has_threads(executor: Executor) -> bool:
+    # A pool of interpreters is a subclass, and can take no context.
+    return isinstance(executor, ThreadPoolExecutor) and "Interpreter" not in type(executor).__name__
+
+
+def make_room(request: Request, requests: Collection[Request]) -> None:
+    """Give a request a thread of its own, if the executor's are waiting in others' calls.
+
+    The ranks may have filled their executors with different requests, which would never end.
+    """
+    if not request.jobs or request.is_in_executor:
+        return
+    if any(each.is_in_executor and each.calls(False).are_awaited for each in requests):
+        in_own_thread(next(iter(request.jobs)).run, "nuvec-run-sync")

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 
-from nuvec import GroupTimeoutError, NuvecError, PeerLostError
-from nuvec.serving.member import Connect, Joiner, Member, Workload
+from nuvec import GroupTimeoutError, PeerLostError
+from nuvec._internal import JobEnded
+from nuvec.serving.member import GRACE_SECONDS, Connect, Joiner, Member, Workload
+from nuvec.serving.watch import Stall
 
 logger = logging.getLogger("nuvec")
 
@@ -15,21 +17,33 @@ class Worker:
     def __init__(self, connect: Connect, workload: Workload, drain_timeout: float) -> None:
         self.workload, self._drain_timeout = workload, drain_timeout
         self.member: Member | None = None  # the latest
-        self._joiner = Joiner(connect, workload, None, self._pass_drain_on)
+        self._joiner = Joiner(connect, workload, None, self)
         self._is_draining = False
         self._is_expected = False  # rank 0 has ordered a new group, which is about to form
         self._joining: asyncio.Timeout | None = None
+        self._give_up: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
+        seconds = GRACE_SECONDS  # that the user's code gets to end
         try:
             while member := await self._join_unless_drained():
                 self.member = member
-                order = await self._serve(member)
-                self._is_expected = order == "regroup"
-                if order == "exit":
-                    break
+                try:
+                    order = await member.last_order
+                except BaseException:
+                    await member.aclose()
+                    raise
+                self._is_expected = order == ["regroup"]
+                if order and not self._is_expected:
+                    seconds = order[1]
+                    return await member.aclose(seconds)
+                await member.aclose()
+        except JobEnded:
+            await self._joiner.say_farewell()  # to the ranks that rank 0 cannot reach
         finally:
-            await self.workload.aclose()
+            if self._give_up:
+                self._give_up.cancel()
+            await self.workload.aclose(seconds)
 
     def drain(self) -> None:
         """Ask rank 0 to end the service, or just stop if there is no group and none is due."""
@@ -37,15 +51,23 @@ class Worker:
             self._is_draining = True
             if self._joining:
                 self._joining.reschedule(self._stop_joining_at())
-            else:
-                self._pass_drain_on()
+            elif self.member:
+                self._ask_to_drain(self.member)
+
+    def on_drain(self) -> None:
+        if member := self._joiner.latest:
+            member.chain.up("drain")
+
+    def on_refusal(self, stall: Stall) -> None: ...
+
+    def _ask_to_drain(self, member: Member) -> None:
+        """If rank 0 is too blocked to answer, this rank ends alone."""
+        member.chain.up("drain")
+        seconds, order = self._drain_timeout + 2 * GRACE_SECONDS, ["exit", GRACE_SECONDS]
+        self._give_up = asyncio.get_running_loop().call_later(seconds, member.end_with, order)
 
     def _stop_joining_at(self) -> float:
         return asyncio.get_running_loop().time() + self._drain_timeout if self._is_expected else 0
-
-    def _pass_drain_on(self) -> None:
-        if self.member:
-            self.member.chain.up("drain")
 
     async def _join_unless_drained(self) -> Member | None:
         if self._is_draining and not self._is_expected:
@@ -61,7 +83,7 @@ class Worker:
         finally:
             self._joining = None
         if self._is_draining:  # Rank 0 has not heard of it yet.
-            member.chain.up("drain")
+            self._ask_to_drain(member)
         return member
 
     async def _join_at_first(self) -> Member:
@@ -70,21 +92,3 @@ class Worker:
         except (GroupTimeoutError, PeerLostError) as error:
             logger.warning("the service is not up yet: %s", error)
         return await self._joiner.rejoin()
-
-    async def _serve(self, member: Member) -> str | None:
-        """Returns rank 0's last order, or `None` on a failure. The group ends closed."""
-        try:
-            while True:
-                order = await member.chain.next_order()
-                member.chain.down(order)
-                if order in (["exit"], ["regroup"]):
-                    return str(order[0])
-                member.runner.on_message(order)
-                await asyncio.sleep(
-                    0
-                )  # The handler goes first, since a receive spins for a moment.
-        except NuvecError as error:
-            logger.warning("the service is down: %s", error)
-            return None
-        finally:
-            await member.aclose()

@@ -26,6 +26,7 @@ MAGIC = b"\x89nuvec"
 VERSIONS = (3, 3)  # the lowest and the highest that this release speaks
 ID_BYTES = 16
 NO_JOB = bytes(ID_BYTES)
+ENDING = b"\xff" * ID_BYTES  # as an instance: the job has ended, so no link is wanted
 MAX_BODY = 512
 MAC_BYTES = 32
 
@@ -84,6 +85,10 @@ class Unproven(HandshakeError):
 
 class Disagreed(HandshakeError):
     """The ends' versions or settings do not fit together."""
+
+
+class Ended(HandshakeError):
+    """The peer says that the job has ended."""
 
 
 class NoCommonVersion(Disagreed):
@@ -159,6 +164,7 @@ def dial(mine: Terms, key: bytes | None, versions: tuple[int, int] = VERSIONS) -
         raise Unproven(_KEY_COMPLAINTS[_key_verdict(listener=theirs, dialler=mine)])
     if complaint := _disagreement(mine, theirs, dialling=True):
         raise Disagreed(complaint)
+    _check_not_ended(mine, theirs)
     if verdict != Verdict.WELCOME:
         raise _refusal(verdict, mine.rank)
     return Agreement(theirs, fingerprint, log.mac(b"tls"))
@@ -213,17 +219,24 @@ def answer(
         raise Unproven(f"{_claim(theirs)}, but {complaint}")
 
     disagreement = _disagreement(mine, theirs, dialling=False)
-    verdict = Verdict.DISAGREED if disagreement else admit(theirs)
+    is_ending = ENDING in (mine.instance, theirs.instance)
+    verdict = Verdict.DISAGREED if disagreement else Verdict.BUSY if is_ending else admit(theirs)
     fingerprint = fingerprint or _NO_FINGERPRINT
     signed = bytes([verdict]) + fingerprint + mine.encode()
     yield log.say(_Kind.ANSWER, signed + log.mac(b"listener", signed))
     if verdict is Verdict.WELCOME:
         return Agreement(theirs, fingerprint, log.mac(b"tls"))
     if verdict is Verdict.BUSY:
+        _check_not_ended(mine, theirs)
         raise Busy(f"{_claim(theirs)}, whose place is taken for now")
     if verdict is Verdict.DUPLICATE:
         raise Disagreed(f"is not the only one to be rank {theirs.rank}: {_SAME_NUMBER}")
     raise Disagreed(f"{_claim(theirs)}, and {disagreement or 'is not expected'}")
+
+
+def _check_not_ended(mine: Terms, theirs: Terms) -> None:
+    if theirs.instance == ENDING != mine.instance and mine.purpose is not Purpose.STATUS:
+        raise Ended("says that the job has ended")
 
 
 def _claim(dialler: Terms) -> str:

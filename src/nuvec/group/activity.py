@@ -1,0 +1,187 @@
+"""Which calls belong to a piece of code that a service runs: `load`, a step, or a handler."""
+
+import contextvars
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from nuvec.group.scope import Scope
+from nuvec.net import service
+from nuvec.protocol import causes
+from nuvec.protocol.communicator import Communicator
+from nuvec.protocol.matching import Receive
+from nuvec.protocol.requests import ALL, Block, Request, Tag, label
+from nuvec.runtime.session import Session
+from nuvec.runtime.waiters import running_loop
+
+# What the descriptions of native code's calls start with, here and in the job's status.
+NATIVE = "MLX's"
+
+# How calls have used a tag. A collective does both.
+_SENDS, _RECEIVES, BOTH_WAYS = 1, 2, 3
+_MOST_STRAYS = 256
+_ENDED = "the request that made its calls has ended"
+
+current_activity: contextvars.ContextVar["Activity | None"] = contextvars.ContextVar(
+    "nuvec_activity", default=None
+)
+
+
+class Calls(NamedTuple):
+    """An activity's calls on this rank, at one moment."""
+
+    made: int
+    are_moving: bool  # a message is on its way in or out
+    are_awaited: bool
+    endless: list[str]  # the descriptions of the awaited ones that have no timeout of their own
+
+
+class Activity:
+    """Its code makes calls in a context where it is the `current_activity`, from any thread.
+
+    They get its tag if they have none, on whichever group of the job. A call is a *stray* if an
+    abort of that tag would miss it.
+    """
+
+    made = 0
+    is_shared = False  # a thread outside its context has made calls meanwhile
+
+    def __init__(self, scope: Scope) -> None:
+        """`scope` is its view's, or for code that has no tag, the group's."""
+        self.scope = scope
+        self.strays: dict[tuple[bytes, Tag | None], int] = {}  # the latest, by context and tag
+        self._splits: list[Scope] = []
+
+    def on_stray(self) -> None:
+        """In the caller's thread, perhaps under the lock."""
+
+    def on_split(self, child: Scope) -> None:
+        """Close the new group once this activity is over, and nothing refers to the group."""
+        self._splits.append(child)
+        closing = child.session.close, child.communicator
+        weakref.finalize(child.plans, service.call_soon, *closing).atexit = False
+
+    def let_go_of_splits(self) -> None:
+        self._splits.clear()
+
+    def note_stray(self, communicator: Communicator, call: Request | None, tag: Tag | None) -> None:
+        key, ways = (communicator.context, tag), BOTH_WAYS
+        if call and call.peer != ALL:
+            ways = _RECEIVES if isinstance(call, Receive) else _SENDS
+        if ways & ~self.strays.get(key, 0):
+            # A new one each time, since other threads read it.
+            strays = dict(list(self.strays.items())[-_MOST_STRAYS:])
+            self.strays = strays | {key: ways | strays.get(key, 0)}
+            self.on_stray()
+
+    def calls(self, with_native: bool) -> Calls:
+        """Native code's calls have no tag, so the caller has to say whether they are this one's."""
+        return self.scope.session.do(self._calls, with_native)
+
+    def end_awaited_calls(self) -> None:
+        """They raise `AbortedError`, strays too."""
+        self.scope.session.do(self._end_awaited_calls)
+
+    def _calls(self, with_native: bool) -> Calls:
+        driver, usual = self.scope.session.driver, (self.scope.default_timeout, math.inf)
+        made, are_moving, awaited, endless = self.made, False, False, set()
+        for communicator, request in self._in_flight():
+            if isinstance(request, Receive):
+                inbox = driver.inboxes.get(request.topic)
+                are_moving |= bool(inbox and inbox.is_arriving)
+            elif request.peer != ALL:
+                are_moving |= not communicator.requests.window.is_blocked(request)
+            if _is_awaited(request):
+                awaited = True
+                if request.timeout in usual:
+                    endless.add(request.describe())
+        for native in driver.sequences.look().values() if with_native else ():
+            made += native.collectives
+            if native.waiting:
+                awaited = True
+                endless.add(NATIVE)
+        return Calls(made, are_moving, awaited, sorted(endless))
+
+    def _end_awaited_calls(self) -> None:
+        for communicator, request in self._in_flight():
+            if _is_awaited(request) and communicator.requests.is_live(request):
+                cause = causes.aborted(communicator.rank, label(request.tag), _ENDED)
+                if isinstance(request, Receive):
+                    communicator.requests.end([request], cause)
+                else:
+                    communicator.give_up(request, cause, self.scope.session.host.now())
+
+    def _in_flight(self) -> list[tuple[Communicator, Request]]:
+        session, own = self.scope.session, self.scope.tag
+        session.driver.sweep(session.rank.root)
+        return [
+            (communicator, request)
+            for communicator in session.rank.communicators.values()
+            for request in _requests_of(communicator)
+            if request.tag == own or (communicator.context, request.tag) in self.strays
+            # Another thread's untagged receive may well be one that listens in the background.
+            if request.tag is not None or own is None or request.peer == ALL
+        ]
+
+
+class Tagger:
+    """A session's `tagger`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = weakref.ref(session)
+        # Per service, its step or `load`. What other threads call meanwhile may be on its behalf.
+        self.blocking: dict[object, Activity] = {}
+
+    def __call__(
+        self, communicator: Communicator, call: Request | None, tag: Tag | None, view: Block | None
+    ) -> tuple[Tag | None, Block | None]:
+        if tag in communicator.uncounted:  # the service's own
+            return tag, view
+        activity = current_activity.get()
+        if activity and activity.scope.session is self._session():
+            activity.made += 1
+            own = activity.scope.tag
+            if tag is None and own is not None:
+                return own, activity.scope.block
+            if tag != own:
+                activity.note_stray(communicator, call, tag)
+            if own is not None:
+                return tag, view
+        for other in () if running_loop() else list(self.blocking.values()):
+            if other is not activity:
+                other.is_shared = True
+                if tag is None:
+                    other.made += 1
+                    other.note_stray(communicator, call, None)
+        return tag, view
+
+
+def on_split(child: Scope) -> None:
+    """In the context of the code that has awaited the split."""
+    if (activity := current_activity.get()) and activity.scope.session is child.session:
+        activity.on_split(child)
+
+
+def abort_plain_calls(scope: Scope, tag: Tag) -> None:
+    """Give up this rank's calls under the tag that were made in no block."""
+
+    def abort(communicator: Communicator) -> None:
+        if not communicator.life.stopped:
+            state = communicator.tags.open(tag)
+            if (block := state.block) and block.plain and not block.cause and block.requests:
+                communicator.tagging.abort(state, block, tag, _ENDED)
+            communicator.tags.tidy(state)
+
+    scope.session.do(abort, scope.communicator)
+
+
+def _requests_of(communicator: Communicator) -> Iterator[Request]:
+    yield from communicator.requests.transfers.values()
+    for state in communicator.tags.busy.values():
+        for mailbox in state.mailboxes.values():
+            yield from mailbox.waiting
+
+
+def _is_awaited(request: Any) -> bool:
+    return not request.abandoned and getattr(request, "waker", None) is not None
