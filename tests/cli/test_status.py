@@ -81,6 +81,25 @@ async def test_the_first_line_names_a_rank_that_sleeps(start, status, encrypt):
     assert not any(rank.output for rank in job)
 
 
+async def wait_in_another_way():
+    """Each rank waits for the next: in a receive, and in collectives with different tags."""
+    rank = nuvec.default_group().rank
+    await (nuvec.barrier(tag=f"tag {rank}") if rank else nuvec.recv_object(1))
+
+
+async def test_it_shows_who_waits_for_whom_in_a_program_that_is_wrong(start, status):
+    job = await start(["native", "stream", "native"])
+    job.without().start(wait_in_another_way)
+    hostfile = {"MLX_HOSTFILE": job.hostfile(0)}
+    for line in (
+        "recv_object from rank 1, waits for rank 1\n",
+        "barrier #0 with tag 'tag 1', waits for ranks 0, 2\n",
+        "barrier #0 with tag 'tag 2', waits for ranks 0, 1\n",
+    ):
+        code, text = await until_it_says(line, status, **hostfile)
+    assert code == 1 and "holds up the job" in text.split("\n")[0]
+
+
 async def test_ranks_that_do_not_answer_hide_no_other(start, status, monkeypatch):
     monkeypatch.setattr("nuvec.group.status.WAIT_SECONDS", 1)
     job = await start(["native"] * 4)

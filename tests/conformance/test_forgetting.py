@@ -8,8 +8,10 @@ import pytest
 
 from nuvec import AbortedError, GroupTimeoutError, MismatchError
 from nuvec.protocol import tags, trimming
+from nuvec.protocol.tag_filter import TagFilter
 from tests.support.clusters import NATIVE, running
 from tests.support.internals import busy_tags, communicator_of
+from tests.support.services import Served, for_ever
 from tests.support.values import eventually
 
 LIMIT = 20
@@ -101,6 +103,31 @@ async def test_ranks_that_enter_the_same_blocks_never_forget_anything():
         await eventually(lambda: not any(map(busy_tags, ranks)))
         for tag in range(10 * LIMIT):
             assert await ranks.each(lambda group, tag=tag: block_sum(group, 1, tag)) == [3] * 3
+
+
+async def test_a_service_whose_requests_are_cancelled_never_forgets_anything(monkeypatch):
+    async def handler(view, hangs):
+        await (for_ever() if hangs else view.barrier())
+
+    async def request(served, number):
+        task = asyncio.ensure_future(served.call(number % 3 == 0))
+        await asyncio.wait([task], timeout=number % 4 / 1000)
+        task.cancel()
+        await asyncio.wait([task])
+
+    forgotten = []
+    monkeypatch.setattr(TagFilter, "add", forgotten.append)
+    monkeypatch.setattr(tags, "REMEMBERED", 60)
+    async with running(NATIVE, 3) as ranks:
+        parts = await ranks.each(lambda group: group.split(0, 2 - group.rank))
+        served = Served(ranks, handler)
+        async with served.front:
+            for first in range(0, 200, 5):
+                await asyncio.gather(*(request(served, n) for n in range(first, first + 5)))
+                await served.settled()
+            await eventually(lambda: not any(map(busy_tags, parts)))
+            assert not forgotten
+        await asyncio.gather(*served.workers)
 
 
 @pytest.mark.parametrize("slow", [0, 1])

@@ -1,16 +1,17 @@
 """An error names the rank or link that is its cause, and never one that only gave up on it."""
 
 import asyncio
+import signal
 
 import numpy as np
 import pytest
 
+import nuvec
 from nuvec import GroupClosedError, PeerLostError, testing
 from nuvec.protocol import communicator
 from tests.support.clusters import NATIVE_TCP, running
-from tests.support.values import eventually
+from tests.support.programs import TIMEOUT
 
-TIMEOUT = 1.0
 X = np.ones(4)
 
 
@@ -20,20 +21,34 @@ async def blame_of(call):
     return caught.value
 
 
-@pytest.mark.parametrize("is_split", [True, False])
-async def test_a_silent_rank_that_holds_up_a_closing_one_is_named(tcp, is_split):
-    with tcp.job(3, timeout=TIMEOUT) as job:
-        ranks = groups = await job.form()
-        if is_split:
-            groups = await asyncio.gather(*(group.split(0, 2 - group.rank) for group in ranks))
-        waiting = groups[1].all_sum(X)
-        groups[0].all_sum(X).close()
-        closing = asyncio.ensure_future(groups[0].aclose())
-        await eventually(lambda: not groups[1].health())
-        testing.freeze(ranks[2])
-        error = await blame_of(waiting)
-        assert error.ranks == (2,) and "silent" in str(error)
+async def close_with_a_sum_to_flush(is_split):
+    """Rank 0 does that, rank 1 waits in the sum, and rank 2 never makes it."""
+    whole = group = nuvec.default_group()
+    if is_split:
+        group = await whole.split(0, 2 - whole.rank)
+    await whole.barrier()
+    if whole.rank == 0:
+        group.all_sum(X).close()
+        closing = asyncio.ensure_future(group.aclose())
+        yield
         await closing
+    elif whole.rank == 1:
+        waiting = group.all_sum(X)
+        await group.wait_failed()
+        yield
+        await waiting
+    else:
+        yield
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+async def test_a_silent_rank_that_holds_up_a_closing_one_is_named(start, engine, is_split):
+    job = await start([engine] * 3, timeout=TIMEOUT)
+    await job.run(close_with_a_sum_to_flush, is_split)
+    await asyncio.sleep(TIMEOUT / 2)  # So the flush runs out well before the silence is noticed.
+    job[2].signal(signal.SIGSTOP)
+    error = await job[1].failure()
+    assert error.ranks == (2,) and "has been silent" in str(error)
 
 
 async def test_a_rank_that_closes_while_another_is_only_late_is_still_named(monkeypatch):

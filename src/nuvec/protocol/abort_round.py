@@ -59,6 +59,12 @@ class Rounds:
         self._owed.clear()
         return [span for vote in votes for span in vote.spans]
 
+    def end(self) -> None:
+        """Keep only what has come for later rounds, since a settled abort may be kept for long."""
+        self.votes, self.queued = {}, dict(self.queued.items())
+        self._owed = Counter({rank: owed for rank, owed in self._owed.items() if owed})
+        self._copies = {rank: vote for rank, vote in self._copies.items() if rank in self._owed}
+
     def agrees(self, rank: int, ours: list[Span]) -> bool:
         return rank in self.votes and spans.bounds(self.votes[rank].spans) == spans.bounds(ours)
 

@@ -43,9 +43,9 @@ class Abort:
 
     # A rank that is far behind holds many of these.
     __slots__ = (
-        "_ahead", "_cut_at", "_cutoff", "_departures", "_hit", "_holdouts", "_in_doubt", "_mixed",
-        "_outbox", "_proposals", "_refusal", "_relay", "_requests", "_rounds", "_spans", "_trimmer",
-        "_unplaced", "_vote", "state", "weight",
+        "_ahead", "_cut_at", "_cutoff", "_departures", "_hit", "_holdouts", "_in_doubt",
+        "_is_unsure", "_mixed", "_outbox", "_proposals", "_relay", "_requests", "_rounds", "_spans",
+        "_trimmer", "_unplaced", "_vote", "refusal", "state", "weight",
     )  # fmt: skip
 
     def __init__(
@@ -56,10 +56,12 @@ class Abort:
         requests: RequestTable,
         trimmer: Trimmer,
         departures: Departures,
-        refusal: Callable[[TagState], Cause | None],
+        is_unsure: bool,
     ) -> None:
-        """`refusal` gives the error for a block that no abort ends, if the tag cannot be used."""
-        self.state, self._refusal = state, refusal
+        """`is_unsure` if this rank has forgotten how many blocks of the tag it has ended."""
+        self.state, self._is_unsure = state, is_unsure
+        # If the tag is forgotten, this gives the error for a block that no abort ends.
+        self.refusal: Callable[[], Cause] | None = None
         self.weight = 0  # how many aborts it stood for, after the last `advance`
         self._outbox, self._relay, self._requests = outbox, relay, requests
         self._trimmer, self._departures = trimmer, departures
@@ -160,7 +162,10 @@ class Abort:
         """Vote if there is anything new to say. Returns whether a round has just ended."""
         rounds, opens = self._rounds, not self._spans
         heard = [spans.span_of(self._proposals.pop(0))] if opens and self._proposals else []
+        is_quiet = False
         if opens and self._departures.final:
+            # Two ranks that forget a cut-off tag would otherwise answer each other for ever.
+            is_quiet = bool(self.refusal and not heard)
             heard += [span for span in rounds.take_all() if span.start < self._cut_at]
         else:
             heard += rounds.take()
@@ -174,7 +179,8 @@ class Abort:
             self._spans = list(map(self._up_to_here, spans.widened(merged, self._placed_blocks())))
             for span in self._spans:
                 self._strike(span)
-            self._send_vote(opens)
+            if not is_quiet:
+                self._send_vote(opens)
         if gone := [r for r in self._departures.final if not rounds.agrees(r, self._spans)]:
             self._cut_off(self._departures.causes[min(gone)])
             return True
@@ -224,6 +230,7 @@ class Abort:
             [self._void_serials(span) for span in self._spans],
             opens,
             is_mixed and not (self._in_doubt or self._spans[0].plain),
+            self._is_unsure,
             released,
             relay.linked(),
             direct=False,
@@ -260,7 +267,7 @@ class Abort:
                     mailbox.discard(first, last)
                     if mailbox.is_empty:
                         del state.mailboxes[rank]
-        self._rounds.votes.clear()
+        self._rounds.end()
         for span, is_here in [(span, self._has_come_to(span)) for span in self._spans]:
             if is_here:
                 state.count = max(state.count, span.end)
@@ -333,8 +340,8 @@ class Abort:
             span = self._cutoff
         elif self._mixed and self._holdouts and (call is None or block.plain):
             span = Span(state.count, state.count, self._mixed)
-        elif (call is None or block.plain) and (refusal := self._refusal(state)):
-            span = Span(state.count, state.count, refusal)
+        elif self.refusal and (call is None or block.plain):
+            span = Span(state.count, state.count, self.refusal())
         else:
             return False
         # What it had sent before the span pairs with calls that the other ranks have kept.

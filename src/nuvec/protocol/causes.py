@@ -161,8 +161,8 @@ def aborted(rank: int, tag: str, why: str) -> Cause:
 def forgotten(rank: int, limit: int) -> Cause:
     return Cause(
         "MismatchError",
-        f"rank {rank} has come to a tag that it may have forgotten, since it is past the limit of "
-        f"{limit:,} aborts, blocks or refused calls in which a rank may differ from the others",
+        f"rank {rank} has come to a tag whose past may be forgotten, since a rank is over the "
+        f"limit of {limit:,} aborts, blocks or refused calls in which it may differ from the rest",
         "Have every rank enter every tagged block, and keep them in step with a collective now "
         "and then. Call init_backend() again.",
     )

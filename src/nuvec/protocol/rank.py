@@ -260,14 +260,16 @@ class Rank:
         if is_busy and now >= life.deadline and not is_failed:
             life.give_up_flush(now)
         life.end()
+        unsettled = sorted(communicator.tagging.in_round)
         communicator.tagging.end()
         if communicator is self.root:
             self.outbox.add(Release())
         else:
-            self._retire(communicator)
+            self._retire(communicator, unsettled)
         return False
 
-    def _retire(self, communicator: Communicator) -> None:
+    def _retire(self, communicator: Communicator, unsettled: list[bytes]) -> None:
+        """A peer may have settled those tags' aborts, and so no longer list their void frames."""
         context = communicator.context
         del self.communicators[context], self._parents.pop(context).children[context]
         for discard in self._retired.pop(context, ()):
@@ -275,6 +277,8 @@ class Rank:
         known = {state.id for state in communicator.tags}
         tags = sorted(known.union(communicator.trimmer.last, communicator.life.dropped_tags))
         for rank in communicator.relay.linked():
+            for tag in unsettled:
+                self.outbox.add(Discard(tag, communicator.members[rank], 0, LAST_SERIAL))
             for start in range(0, len(tags), MAX_TAGS):
                 retired = notices.Retired(context, tags[start : start + MAX_TAGS])
                 communicator.relay.tell(rank, retired)

@@ -6,7 +6,8 @@
 3. A plain block that is aborted stays in force until the program has been given the error. A block
    that is entered before then is the one that the other ranks gave up.
 4. A program may never come to a block that another rank gave up, so only so many aborts are kept.
-   The tag of an older one is *forgotten*. So is a tag that is aborted after its index was lost.
+   The tag of an older one is *forgotten*. So is a tag that is aborted after its index was lost:
+   on every rank, if the index was that of blocks which the others may have yet to come to.
 5. A rank that comes to a forgotten tag cannot tell the others' block, so the group fails.
 """
 
@@ -41,14 +42,14 @@ class Tagging:
         self.aborts: OrderedDict[bytes, Abort] = OrderedDict()  # by tag id, the oldest first
         self.failure: Cause | None = None  # what the group has to fail with, by rule 5
         self._weight = 0  # of all those aborts
-        self._parts = outbox, relay, requests, trimmer, departures, self._refusal
+        self._parts = outbox, relay, requests, trimmer, departures
         self._outbox, self._rank, self._tags, self._trimmer = outbox, relay.rank, table, trimmer
         self._routes = routes
-        self._in_round: set[bytes] = set()
+        self.in_round: set[bytes] = set()
 
     @property
     def is_voting(self) -> bool:
-        return bool(self._in_round)
+        return bool(self.in_round)
 
     def enter(self, state: TagState) -> Block:
         block = state.block
@@ -105,7 +106,10 @@ class Tagging:
     def on_vote(self, rank: int, vote: Aborted) -> None:
         state = self._tags.open_id(vote.tag)
         if state is not self._tags.untagged:
-            self._abort_of(state).on_vote(rank, vote)
+            abort = self._abort_of(state)
+            if vote.unsure:
+                self._refuse(abort)
+            abort.on_vote(rank, vote)
             self.review(state)
 
     def on_released(self, rank: int, tag_id: bytes) -> None:
@@ -125,7 +129,7 @@ class Tagging:
             self._weight -= abort.weight
             abort.advance()
             self._weight += abort.weight
-            (self._in_round.add if state.paused else self._in_round.discard)(state.id)
+            (self.in_round.add if state.paused else self.in_round.discard)(state.id)
             if abort.is_over:
                 state.aborting = False
                 del self.aborts[state.id]
@@ -142,7 +146,7 @@ class Tagging:
             if abort.state.paused:
                 self._outbox.add(Pause(abort.state.id, False))
         self.aborts.clear()
-        self._in_round.clear()
+        self.in_round.clear()
 
     def _begin(self, state: TagState, plain: bool) -> Block:
         block = state.begin_block(plain, self._outbox.serial)
@@ -155,10 +159,16 @@ class Tagging:
     def _abort_of(self, state: TagState) -> Abort:
         if not state.aborting:
             state.aborting = True
-            self.aborts[state.id] = Abort(state, *self._parts)
-            if state.id in self._tags.lost_index:
-                self._tags.forgotten.add(state.id)
+            table = self._tags
+            is_unsure = state.id in table.was_ahead
+            abort = self.aborts[state.id] = Abort(state, *self._parts, is_unsure)
+            if is_unsure or state.id in table.was_behind or state.id in table.forgotten:
+                self._refuse(abort)
         return self.aborts[state.id]
+
+    def _refuse(self, abort: Abort) -> None:
+        self._tags.forgotten.add(abort.state.id)
+        abort.refusal = self._refusal
 
     def _forget_oldest(self) -> None:
         # Two tries each time get past those that are still in use.
@@ -173,9 +183,7 @@ class Tagging:
                 del self.aborts[tag_id]
                 self._tags.tidy(abort.state)
 
-    def _refusal(self, state: TagState) -> Cause | None:
-        if state.id not in self._tags.forgotten:
-            return None
+    def _refusal(self) -> Cause:
         self.failure = self.failure or causes.forgotten(self._rank, tags.REMEMBERED)
         self._outbox.tick_by(-math.inf)
         return self.failure

@@ -88,7 +88,8 @@ class TagTable:
         self.idle: dict[bytes, TagState] = {}  # with a count that is still to be trimmed
         self.indices: OrderedDict[bytes, int] = OrderedDict()  # of the tags with only that left
         self.forgotten = TagFilter()  # the tags that this rank can no longer use
-        self.lost_index = TagFilter()  # those that it can use until their next abort
+        # Those that it can use until their next abort, by its side of rank 0 in the lost index.
+        self.was_behind, self.was_ahead = TagFilter(), TagFilter()
         self._refusals: OrderedDict[bytes, int] = OrderedDict()
 
     def __iter__(self) -> Iterator[TagState]:
@@ -129,9 +130,14 @@ class TagTable:
             self.idle[state.id] = state
             return
         if index := state.index_on_wire:
-            _keep(self.indices, state.id, index, self.lost_index)
+            self.indices[state.id] = index
+            if len(self.indices) > REMEMBERED:
+                oldest, index = self.indices.popitem(last=False)
+                (self.was_ahead if index > 0 else self.was_behind).add(oldest)
         if state.number and not (block and block.cause):
-            _keep(self._refusals, state.id, state.number, self.forgotten)
+            self._refusals[state.id] = state.number
+            if len(self._refusals) > REMEMBERED:
+                self.forgotten.add(self._refusals.popitem(last=False)[0])
 
     def trim(self, tag_id: bytes, count: int, index: int) -> None:
         state = self.open_id(tag_id)
@@ -143,9 +149,3 @@ class TagTable:
         if index:
             origins[state.origin] = origins.get(state.origin, 0) + index
         self.tidy(state)
-
-
-def _keep(table: OrderedDict[bytes, int], tag_id: bytes, value: int, overflow: TagFilter) -> None:
-    table[tag_id] = value
-    if len(table) > REMEMBERED:
-        overflow.add(table.popitem(last=False)[0])
