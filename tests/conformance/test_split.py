@@ -103,3 +103,16 @@ async def test_a_closed_split_group_keeps_no_unclaimed_message(first_to_close):
             assert (await parts[1].recv_array(0, tag="t") == 1).all()
         await parts[1 - first_to_close].aclose()
         await eventually(lambda: engine.unexpected_bytes(0) == 0)
+
+
+@pytest.mark.parametrize("tag", [None, "job"])
+async def test_a_closed_split_group_keeps_no_message_of_a_cancelled_receive(tcp, tag):
+    async with running(tcp, 2) as ranks:
+        sender, receiver = await ranks.each(lambda group: group.split(0))
+        receiving = receiver.recv_object(0, tag=tag)
+        await sender.send_object("unread", 1, tag=tag)
+        await ranks.each(lambda group: group.barrier())
+        await ranks[0].status()  # which has each rank look at what has come
+        receiving.close()
+        await asyncio.gather(sender.aclose(), receiver.aclose())
+        assert not session_of(ranks[1]).driver.inboxes

@@ -344,6 +344,9 @@ class Driver:
             case actions.Seal():
                 host.seal(action.wait, partial(self._locked, self._on_sealed))
             case actions.Forget():
+                for topic, inbox in list(self.inboxes.items()):  # with messages for no receive
+                    if inbox.communicator.context == action.context:
+                        self.inboxes.pop(topic).discard(0, actions.LAST_SERIAL)
                 if ending := self._endings.pop(action.context, None):
                     ending.set_result(None)
             case actions.Release():
