@@ -17,7 +17,12 @@ const char nv_no_memory[] = "out of memory";
 
 double nv_now(void) {
     struct timespec now;
+#ifdef __APPLE__
+    /* There CLOCK_MONOTONIC counts sleep. This one is mach_absolute_time, as in Python. */
+    clock_gettime(CLOCK_UPTIME_RAW, &now);
+#else
     clock_gettime(CLOCK_MONOTONIC, &now);
+#endif
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 

@@ -22,7 +22,7 @@
 /* The error text for a failed allocation, which callers recognise by its address. */
 extern const char nv_no_memory[];
 
-/* Seconds on a monotonic clock. */
+/* Seconds on the clock of Python's time.monotonic, which stands still while the machine sleeps. */
 double nv_now(void);
 
 /* A timeout for poll(), rounded up. */
