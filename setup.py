@@ -13,7 +13,7 @@ setup(
     ext_modules=[
         Extension(
             "nuvec._native",
-            sources=sorted(set(glob("src/native/*/*.c")) - set(glob("src/native/mpi/*"))),
+            sources=sorted(glob("src/native/*/*.c")),
             depends=sorted(glob("src/native/*/*.h")),
             include_dirs=["src/native"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
@@ -23,13 +23,16 @@ setup(
             py_limited_api=STABLE_ABI,
             optional=True,
         ),
-        # Not a module: the library that MLX loads as its MPI. It alone needs a C++ compiler.
+        # nuvec inside MLX. It alone needs a C++ compiler.
         Extension(
-            "nuvec._mpi",
-            sources=["src/native/mpi/mpi.c", "src/native/mpi/throw.cpp"],
+            "nuvec._mlx",
+            sources=sorted(glob("src/native/mlx/*.cpp")),
             depends=sorted(glob("src/native/*/*.h")),
             include_dirs=["src/native"],
-            extra_compile_args=["-O2", "-fexceptions", "-fvisibility=hidden"],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
+            extra_compile_args=["-std=c++17", "-O2", "-fvisibility=hidden", "-pthread"],
+            extra_link_args=["-pthread"],
+            libraries=["dl"] if sys.platform == "linux" else [],
             py_limited_api=STABLE_ABI,
             optional=True,
         ),

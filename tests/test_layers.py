@@ -28,7 +28,7 @@ LAYERS = [
     "torch nuvec_torch",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
-C_FOLDERS = ["kernels", "transport", "core", "mpi", "python"]
+C_FOLDERS = ["kernels", "transport", "core", "mlx", "python"]
 IO_MODULES = {"anyio", "asyncio", "concurrent", "os", "socket", "ssl", "threading", "time"}
 
 

@@ -22,6 +22,8 @@ class Call(ctypes.Structure):  # nv_call
     _fields_ = (
         *(("kind", c_int), ("element", c_int), ("count", c_int64), ("peer", c_int)),
         *(("input", c_void_p), ("output", c_void_p), ("refusal", c_char_p)),
+        *(("shape", c_char_p), ("threads", ctypes.c_uint32 * 16)),
+        *(("objection", c_void_p), ("context", c_void_p)),
     )
 
 
@@ -52,7 +54,8 @@ def in_threads(groups, body):
     """Gives the future of each rank's `body(caller)`."""
 
     def run(group):
-        return body(Caller.from_address(_internal.sequence_for(group).lend()))
+        sequence = _internal.sequence_for(group)
+        return body(Caller.from_address(sequence.lend()))
 
     threads = ThreadPoolExecutor(len(groups))
     try:

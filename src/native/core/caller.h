@@ -11,6 +11,11 @@ typedef enum {
 
 enum { NV_COLLECTIVES = NV_CALL_SEND, NV_MESSAGE_BYTES = 1200 };
 
+/* Hashes of the names of a process's threads, or zeros. */
+typedef struct {
+    uint32_t own, others[15];
+} nv_threads;
+
 typedef struct {
     nv_call_kind kind;
     nv_element element;
@@ -20,6 +25,12 @@ typedef struct {
     void *output; /* a reduction's may be its input */
     /* If set, the call is not made, but fails for this reason. */
     const char *refusal;
+    const char *shape; /* as "2, 3", which the ranks compare; or NULL, for the count */
+    nv_threads threads;
+    /* If set, it is asked before the call and while that waits. Any answer but NULL says why this
+     * rank cannot go on with the call, and fails it. */
+    const char *(*objection)(void *context);
+    void *context;
 } nv_call;
 
 typedef struct nv_caller {

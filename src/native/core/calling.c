@@ -14,7 +14,7 @@
 /* How often a call that sleeps looks for trouble. Its own end wakes it at once. */
 #define LOOK_SECONDS 0.02
 /* Python names a lost rank within 0.6 s of the first report, unless the program holds the GIL. */
-#define VERDICT_SECONDS 1.0
+#define VERDICT_SECONDS 0.7
 /* Ctrl-C spares a call that ends this soon anyway, and with it the group. */
 #define INTERRUPT_SECONDS 0.1
 #define CATCH_UP_SECONDS 0.2
@@ -30,13 +30,11 @@ typedef struct {
     nv_member *peer; /* NULL for a collective */
     nv_program program;
     nv_op *op;
-    struct {
-        uint64_t number;
-        char text[64];
-    } header;             /* as in wire/calls.py */
+    nv_call_header header;
     int64_t window_start; /* of a send */
     double started_at, interrupted_at;
     unsigned interrupts;
+    bool is_python_held; /* it has given no verdict in time */
 } attempt;
 
 static const char *own_name(const nv_sequence *sequence) {
@@ -68,6 +66,16 @@ static bool run_out_of_memory(attempt *self) {
                 own_name(self->sequence));
 }
 
+static bool check_objection(attempt *self, const nv_member *awaited) {
+    const nv_call *call = self->call;
+    const char *why = call->objection ? call->objection(call->context) : NULL;
+    if (!why) return true;
+    return fail(self, "PeerLostError", self->sequence->engine->rank, "",
+                "%s gave up a call%s%s, since it could not compute an array: %s",
+                own_name(self->sequence), awaited ? " while it waited for " : "",
+                awaited ? awaited->name : "", why);
+}
+
 /* Starting */
 
 static const char *make_program(attempt *self, int64_t bytes) {
@@ -89,6 +97,7 @@ static bool check_arguments(attempt *self) {
     const nv_call *call = self->call;
     const nv_caller *caller = &self->sequence->caller;
     if (call->refusal) return refuse(self, call->refusal);
+    if (!check_objection(self, NULL)) return false;
     if (call->count < 0 || call->count > INT32_MAX)
         return refuse(self, "an array may have at most 2,147,483,647 elements");
     if (call->kind < NV_CALL_SEND) return true;
@@ -107,9 +116,11 @@ static bool start(attempt *self) {
     bool sends = call->kind == NV_CALL_SEND;
     self->header.number = !peer ? sequence->number++ : sends ? peer->sends++ : peer->receives++;
     if (!peer) sequence->started_at[self->header.number % NV_REMEMBERED_CALLS] = self->started_at;
-    int length = snprintf(self->header.text, sizeof self->header.text, "%s%s%s[%" PRId64 "]",
-                          peer ? "" : CALLS[call->kind], peer ? "" : " ", ELEMENTS[call->element],
-                          call->count);
+    char count[24];
+    if (!call->shape) snprintf(count, sizeof count, "%" PRId64, call->count);
+    snprintf(self->header.text, sizeof self->header.text, "%s%s%s[%s]", peer ? "" : CALLS[call->kind],
+             peer ? "" : " ", ELEMENTS[call->element], call->shape ? call->shape : count);
+    self->header.threads = call->threads;
     if (sends && nv_member_cause(peer)) {
         nv_sequence_fail(sequence, &peer->cause);
         return false;
@@ -128,7 +139,8 @@ static bool start(attempt *self) {
         if (!nv_member_grant(sequence, peer, bytes)) return run_out_of_memory(self);
         sender = call->peer, receiver = rank;
     }
-    nv_buffer header = {(uint8_t *)&self->header, sizeof self->header.number + (size_t)length};
+    nv_buffer header = {(uint8_t *)&self->header,
+                        offsetof(nv_call_header, text) + strlen(self->header.text)};
     nv_op *op = self->op =
         nv_sequence_start(sequence, &self->program, sender, receiver, header, eager_limit);
     if (!op) return run_out_of_memory(self);
@@ -152,7 +164,7 @@ static bool check_agreement(attempt *self) {
     const nv_op *op = self->op;
     if (op->mismatched < 0) return true;
     char theirs[sizeof self->header.text] = "";
-    size_t skip = NV_MIN(op->peer_call.length, sizeof self->header.number);
+    size_t skip = NV_MIN(op->peer_call.length, offsetof(nv_call_header, text));
     for (size_t i = 0; i < NV_MIN(op->peer_call.length - skip, sizeof theirs - 1); i++) {
         uint8_t letter = op->peer_call.bytes[skip + i];
         theirs[i] = letter >= ' ' && letter <= '~' ? (char)letter : '?';
@@ -161,9 +173,14 @@ static bool check_agreement(attempt *self) {
     int rank = self->sequence->caller.rank;
     int other = (int)(member_on(self->sequence, op->mismatched) - self->sequence->members);
     if (self->peer)
-        return fail(self, "MismatchError", -1, "A receive must have the message's dtype and size.",
+        return fail(self, "MismatchError", -1, "A receive must have the message's dtype and shape.",
                     "the message from rank %d is not what was expected.\n  rank %d: sent %s\n"
                     "  rank %d: recv of %s", other, other, theirs, rank, ours);
+    if (!strcmp(ours, theirs))
+        return fail(self, "MismatchError", -1,
+                    "Give each thread a group of its own, from Group.split.",
+                    "ranks %d and %d make this call from different threads, which have come in a "
+                    "different order on each", NV_MIN(rank, other), NV_MAX(rank, other));
     return fail(self, "MismatchError", -1,
                 "Every rank must make the same calls, in the same order.",
                 "the ranks disagree on operation #%" PRIu64 ".\n  rank %d: %s\n  rank %d: %s",
@@ -196,6 +213,7 @@ static bool check_members(attempt *self, double now) {
             return fail(self, "NoRouteError", -1, "Use a collective instead.",
                         "%s has no route to %s", own_name(sequence), member->name);
     }
+    if (!check_objection(self, awaited)) return false;
     if (!awaited || (waited < sequence->limits.op_timeout && now < sequence->deadline)) return true;
     return fail(self, "GroupTimeoutError", awaited->link,
                 "See what it is doing, and the ranks that it may be waiting for.",
@@ -207,6 +225,7 @@ static bool check_reports(attempt *self, double now) {
     nv_engine *engine = self->sequence->engine;
     nv_report report = nv_first_report(&engine->events);
     if (!report.at || now < report.at + VERDICT_SECONDS) return true;
+    self->is_python_held = true;
     const nv_member *member = member_on(self->sequence, report.suspect);
     char outsider[32];
     snprintf(outsider, sizeof outsider, "rank %d of the job", report.suspect);
@@ -301,7 +320,7 @@ static void let_python_catch_up(const nv_sequence *sequence) {
 
 static void describe(const attempt *self, const nv_cause *cause, char message[NV_MESSAGE_BYTES]) {
     const nv_call *call = self->call;
-    char during[128] = "";
+    char during[sizeof self->header.text + 64] = "";
     if (self->peer)
         snprintf(during, sizeof during, ", during %s of %s %s rank %d", CALLS[call->kind],
                  self->header.text, call->kind == NV_CALL_SEND ? "to" : "from", call->peer);
@@ -344,7 +363,7 @@ bool nv_sequence_call(nv_caller *caller, const nv_call *call, char message[NV_ME
         nv_sequence_fail(sequence, sequence->has_ended ? &sequence->cause : &closed);
         describe(&self, &sequence->cause, message);
         nv_engine_leave(engine);
-        if (!had_failed) let_python_catch_up(sequence);
+        if (!had_failed && !self.is_python_held) let_python_catch_up(sequence);
     }
     if (self.op) nv_op_free(self.op);
     nv_program_clear(&self.program);

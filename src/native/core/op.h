@@ -59,6 +59,8 @@ struct nv_op {
     _Atomic uint64_t peer_serial; /* Python reads it at any time */
     uint8_t key[NV_TOPIC_BYTES];
     nv_buffer call, peer_call;
+    /* Compares `call` with a peer's. If NULL, they must be the same bytes. */
+    bool (*agrees)(nv_buffer call, const uint8_t *other, size_t length);
     int64_t eager_limit;
     nv_buffer_pool *pool; /* of its engine, once it is submitted */
     nv_buffer *buffers;

@@ -12,6 +12,24 @@
 /* Credit goes back in batches of this share of the window, which is that much wider. */
 enum { BATCHES = 16, LEAST_CHARGE = 256 };
 
+static bool has_other(const nv_threads *threads, uint32_t thread) {
+    for (size_t i = 0; thread && i < sizeof threads->others / sizeof *threads->others; i++)
+        if (threads->others[i] == thread) return true;
+    return false;
+}
+
+/* Ranks may call from threads of different names, unless each also has the other's thread. Then two
+ * threads have come in a different order on each. */
+static bool agrees(nv_buffer call, const uint8_t *other, size_t length) {
+    nv_call_header ours = {0}, theirs = {0};
+    if (length != call.length) return false;
+    memcpy(&ours, call.bytes, length);
+    memcpy(&theirs, other, length);
+    return ours.number == theirs.number && !memcmp(ours.text, theirs.text, sizeof ours.text) &&
+           !(has_other(&ours.threads, theirs.threads.own) &&
+             has_other(&theirs.threads, ours.threads.own));
+}
+
 /* A topic ends in the sender and the receiver, counted from 1, or for collectives in zeros. Notes
  * have a `kind`, which changes the last byte of the tag. */
 static nv_op *start(nv_sequence *self, const nv_program *program, uint8_t kind, int from, int to,
@@ -25,6 +43,7 @@ static nv_op *start(nv_sequence *self, const nv_program *program, uint8_t kind, 
     memcpy(op->key + NV_TAG_BYTES, ends, sizeof ends);
     op->key[NV_TAG_BYTES - 1] ^= kind;
     op->serial = ++self->serial;
+    if (!kind) op->agrees = agrees;
     if (!self->engine->stopped && nv_submit(self->engine, op)) return op;
     nv_op_free(op);
     return NULL;

@@ -27,6 +27,13 @@ typedef struct {
 
 _Static_assert(sizeof(nv_cause) <= NV_MAX_CALL, "a farewell travels as a call");
 
+/* The call that travels with each operation, up to the end of its text. */
+typedef struct {
+    uint64_t number;
+    nv_threads threads;
+    char text[160];
+} nv_call_header;
+
 /* A message that is only a call, and so needs no buffer. */
 enum { NV_FAREWELL, NV_CREDIT, NV_NOTE_KINDS };
 

@@ -145,7 +145,8 @@ static bool offer(nv_engine *engine, nv_op *op, nv_channel *channel, const nv_he
         if (op->routes[route].peer_serial != header->serial) return false;
     } else if (!op->call.length) {
         if (!keep_peer_call(op, call, length)) error = nv_no_memory;
-    } else if (length != op->call.length || memcmp(call, op->call.bytes, length)) {
+    } else if (op->agrees ? !op->agrees(op->call, call, length)
+                          : length != op->call.length || memcmp(call, op->call.bytes, length)) {
         op->active = false;
         op->mismatched = channel->link;
         keep_peer_call(op, call, length);

@@ -90,8 +90,6 @@ static PyObject *define(SequenceObject *self, PyObject *arguments) {
 }
 
 static PyObject *lend(SequenceObject *self, PyObject *Py_UNUSED(unused)) {
-    /* The borrower may have calls queued for as long as the process lives. */
-    Py_INCREF((PyObject *)self);
     return PyLong_FromVoidPtr(&self->sequence->caller);
 }
 

@@ -5,17 +5,20 @@ python -m nuvec.mlx -m mlx_lm.server ARGS
 """
 
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import nuvec
 from nuvec import backends
+from nuvec.errors import ConfigError
 from nuvec.mlx import requirements
-from nuvec.mlx.adapter import Adapter
+
+if TYPE_CHECKING:
+    from nuvec.mlx.adapter import Adapter
 
 __all__ = ["init"]
 
 _lock = threading.RLock()  # owns the adapter, of which MLX's own globals allow only one
-_adapter: Adapter | None = None
+_adapter: "Adapter | None" = None
 
 
 def init(group: nuvec.Group | None = None) -> Any:
@@ -24,8 +27,7 @@ def init(group: nuvec.Group | None = None) -> Any:
     Call it on every rank, before anything else uses `mx.distributed`. It blocks. Raises what
     `init_backend` does, and `ConfigError` where MLX cannot run on nuvec.
 
-    After a call with another group, MLX's calls with no `group=` follow that one if this rank and
-    the size are unchanged, and otherwise raise.
+    MLX's calls with no `group=` go to the group of the latest `init`.
     """
     global _adapter
     mx = requirements.import_mlx()
@@ -34,5 +36,15 @@ def init(group: nuvec.Group | None = None) -> Any:
         group = nuvec.wait(nuvec.init_backend())
     requirements.check_group(mx, backends.checked_group(group))
     with _lock:
-        _adapter = _adapter or Adapter(mx)
+        if _adapter is None:
+            try:
+                requirements.check_mlx(mx)
+            except ConfigError:
+                if group.size > 1:
+                    raise
+                # A group of one needs nothing of nuvec's. With no variables, this backend is one.
+                return mx.distributed.init(backend="nccl")
+            from nuvec.mlx.adapter import Adapter
+
+            _adapter = Adapter(mx)
         return _adapter.use(group)

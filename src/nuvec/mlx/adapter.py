@@ -1,29 +1,21 @@
 """Gives MLX a group of its own kind for each of nuvec's, and keeps it off its own transports."""
 
-import _signal  # type: ignore[import-not-found]  # `signal.getsignal` takes microseconds
 import atexit
-import contextlib
-import functools
 import itertools
 import os
-import signal
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import nuvec
-from nuvec import Group, _internal
+from nuvec import Group, _internal, _mlx
 from nuvec.config import environment
-from nuvec.engines import native
-from nuvec.errors import ConfigError, GroupClosedError
-from nuvec.mlx import library
-from nuvec.mlx.streams import Streams
+from nuvec.errors import ConfigError, GroupClosedError, NuvecError
+from nuvec.mlx.reads import Function, Reads
 
 _OUR_BACKENDS = ("any", "mpi", "ring", "jaccl")
-_CALLS = ("all_sum", "all_max", "all_min", "all_gather", "send", "recv", "recv_like")
-# With any of these, a call that names no group would make MLX start a transport of its own.
-_MLX_VARIABLES = ("MLX_HOSTFILE", "MLX_IBV_DEVICES", "JACCL_IBV_DEVICES")
+_CALLS = ("all_sum", "all_max", "all_min", "all_gather", "sum_scatter", "send", "recv", "recv_like")
+_MAX_COUNT = (1 << 31) - 1
 # Keeps MLX's splits from pairing with the program's own calls on the group.
 _SPLIT_TAG = "nuvec.mlx split"
 _NO_FACTORY = (
@@ -36,101 +28,70 @@ _NO_FACTORY = (
 
 @dataclass
 class _Lent:
-    """A group that MLX has a handle for. The handle and the sequence outlive this."""
+    """A group that MLX refers to."""
 
-    group: Group
-    handle: int
     sequence: _internal.NativeSequence | None  # a group of one needs none
-    mlx_group: Any = None
+    group: Group | None  # until it has stopped
+    # MLX's group for one that the program gave. A group can have only one sequence.
+    kept: Any = None
+    # MLX's group that this one was split from. Closing that would close this one.
+    parent: Any = None
 
 
 class Adapter:
     def __init__(self, mx: Any) -> None:
-        self._mx, self._own_init = mx, mx.distributed.init
+        """Changes MLX's functions for good, so make only one."""
+        self._mx = mx
         self._lent: dict[int, _Lent] = {}  # by number
         self._numbers = itertools.count()
-        self._world_size = 0  # of the first group that it was lent, which MLX remembers
-        self._streams = Streams(mx)
-        self._current: Any = None
-        self._next_handle: int | None = None  # what the next split gives, in place of splitting
+        self._own_init: Function = mx.distributed.init  # MLX's own, once that is intercepted
+        self._current: Any = mx.distributed.init(backend="nccl")
         self._process = os.getpid()
-        file = library.path()
-        self._library = library.Library(mx, file, self._split) if file else None
+        Reads(mx)
+        _mlx.intercept(mx.distributed.init, self._initializing)
+        _mlx.intercept(vars(mx.distributed.Group)["split"], self._splitting)
+        for name in _CALLS:
+            _mlx.intercept(getattr(mx.distributed, name), self._calling)
 
     def use(self, group: Group) -> Any:
         """Make it the group of calls that name none, and give MLX's group for it."""
-        has_variables = any(map(os.environ.get, _MLX_VARIABLES))
-        if self._library and (group.size > 1 or self._world_size or has_variables):
-            chosen = self._make_world(self._library, self._lend(_internal.untagged(group)))
-        else:
-            # MLX has no other name for its group of one. With no variables, this one finds none.
-            chosen = self._own_init(backend="nccl")
-        is_first, self._current = self._current is None, chosen
-        if is_first:
-            self._install()
-        self._forget_stopped()
+        group = _internal.untagged(group)
+        lent = list(self._lent.values())
+        same = [each.kept for each in lent if each.group and _internal.is_same(each.group, group)]
+        chosen = same[0] if same else self._lend(group, None)
+        if chosen is not self._current:
+            _mlx.finish_own()
+            self._current = chosen
+            # Last, so that it runs before what closes the groups.
+            atexit.unregister(self._flush)
+            atexit.register(self._flush)
+        self._tidy()
         return chosen
 
-    def _make_world(self, loaded: library.Library, lent: _Lent) -> Any:
-        if self._world_size and lent.mlx_group is not self._current:
-            # What is queued belongs to the last group, and so does the error that it may leave.
-            self._streams.finish()
-        loaded.set_world(lent.handle, is_first=not self._world_size)
-        lent.mlx_group = lent.mlx_group or self._group_for(lent.handle)
-        if not self._world_size:
-            self._world_size = lent.group.size
-            atexit.register(self._flush)
-        self._watch_interrupts()
-        return lent.mlx_group
-
-    def _group_for(self, handle: int) -> Any:
-        """Only a split makes MLX take a new handle. It also shows whose its default group is."""
-        self._next_handle = handle
-        try:
-            with contextlib.suppress(RuntimeError):
-                self._own_init(strict=True, backend="mpi")
-                made = self._own_init().split(0)
-                if self._next_handle is None:
-                    return made
-        finally:
-            self._next_handle = None
-        raise ConfigError(
-            "MLX has already chosen a backend of its own. Call nuvec.mlx.init before anything uses "
-            "mx.distributed, or run the program with python -m nuvec.mlx."
-        )
-
-    def _lend(self, group: Group) -> _Lent:
-        assert self._library is not None
-        for lent in list(self._lent.values()):
-            if _internal.is_same(lent.group, group):
-                return lent
+    def _lend(self, group: Group, parent: Any) -> Any:
         sequence = _internal.sequence_for(group) if group.size > 1 else None
-        caller = sequence.lend() if sequence else None
+        made = self._own_init(backend="nccl")  # With no variables, a new object for a group of one.
         number = next(self._numbers)
-        handle = self._library.handle(number, group.rank, group.size, caller)
-        lent = self._lent[number] = _Lent(group, handle, sequence)
-        return lent
+        self._lent[number] = _Lent(sequence, group, None if parent else made, parent)
+        # Threads that each have a split of their own need not have the same names on every rank.
+        _mlx.attach(made, number, sequence.lend() if sequence else 0, parent is None)
+        return made
 
-    def _forget_stopped(self) -> None:
-        """A group holds its error, and so the frames that it was raised in, with their models."""
-        for number, lent in self._lent.copy().items():
-            if lent.mlx_group is not self._current and _internal.is_stopped(lent.group):
-                del self._lent[number]
+    def _tidy(self) -> None:
+        """Forget stopped groups, and close the splits that the program has dropped."""
+        for lent in list(self._lent.values()):
+            # A group holds its error, and so the frames that it was raised in, with their models.
+            if lent.group and lent.kept is not self._current and _internal.is_stopped(lent.group):
+                lent.group = lent.kept = None
+        while (number := _mlx.next_released()) is not None:
+            lent = self._lent.pop(number)
+            if lent.group:
+                _internal.start_closing(lent.group)
+            lent.parent = None
 
-    def _split(self, number: int, color: int, key: int) -> int:
-        if handle := self._next_handle:
-            self._next_handle = None
-            return handle
-        if not (lent := self._lent.get(number)):
-            raise GroupClosedError(
-                "the group is closed. Split the one that nuvec.mlx.init gave last."
-            )
-        return self._lend(nuvec.wait(lent.group.split(color, key, tag=_SPLIT_TAG))).handle
+    def _initializing(self, own: Function) -> Function:
+        self._own_init = own
 
-    def _install(self) -> None:
-        mx = self._mx
-
-        @functools.wraps(self._own_init)
         def init(strict: bool = False, backend: str = "any", **options: Any) -> Any:
             # A factory is JACCL's side channel, and an error with any other backend.
             factory = options.get("all_gather_factory")
@@ -139,49 +100,37 @@ class Adapter:
                 if factory and self._current.size() == 1 and environment.several_ranks():
                     raise ConfigError(_NO_FACTORY)
                 return self._current
-            return self._own_init(strict, backend, **options)
+            return own(strict, backend, **options)
 
-        mx.distributed.init = init
-        mx.eval, mx.synchronize = map(self._interruptible, (mx.eval, mx.synchronize))
-        mx.distributed.Group.split = self._interruptible(mx.distributed.Group.split)
-        for name in _CALLS:
-            setattr(mx.distributed, name, self._noted(getattr(mx.distributed, name)))
+        return init
 
-    def _noted(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(call)
-        def calling(*arguments: Any, **keywords: Any) -> Any:
-            # MLX's own default group is never of one: see nuvec_set_world.
-            if self._world_size == 1 == self._current.size() and keywords.get("group") is None:
-                keywords["group"] = self._current
-            result = call(*arguments, **keywords)
-            self._streams.note(keywords.get("stream"))
+    def _splitting(self, own: Function) -> Function:
+        def split(parent: Any, /, color: int, key: int = -1) -> Any:
+            is_group = isinstance(parent, self._mx.distributed.Group)
+            if not is_group or (number := _mlx.number_of(parent)) is None:
+                return own(parent, color, key)
+            self._tidy()
+            try:
+                return self._lend(_split(self._lent[number].group, color, key), parent)
+            except NuvecError as error:  # as MLX's other calls raise it
+                raise RuntimeError(f"nuvec.{type(error).__name__}: {error}") from None
+
+        return split
+
+    def _calling(self, own: Function) -> Function:
+        def call(*arguments: Any, group: Any = None, **keywords: Any) -> Any:
+            group = self._current if group is None else group
+            result = own(*arguments, group=group, **keywords)
+            # Each rank's part counts. `recv` takes a shape, which is its result's.
+            count = getattr(arguments[0] if arguments else keywords.get("x"), "size", result.size)
+            if count > _MAX_COUNT and group.size() > 1:
+                raise ValueError(
+                    f"an array may have at most {_MAX_COUNT:,} elements, and this one has "
+                    f"{count:,}. Pass it in parts."
+                )
             return result
 
-        return calling
-
-    def _interruptible(self, wait: Callable[..., Any]) -> Callable[..., Any]:
-        """Ctrl-C ends a call with an error. This lets `KeyboardInterrupt` overtake that."""
-
-        @functools.wraps(wait)
-        def waiting(*arguments: Any, **keywords: Any) -> Any:
-            self._watch_interrupts()
-            try:
-                return wait(*arguments, **keywords)
-            except RuntimeError:
-                self._raise_interruption()
-                raise
-
-        return waiting
-
-    def _watch_interrupts(self) -> None:
-        if self._world_size and native.is_built():
-            native.watch_interrupts(_signal.getsignal(signal.SIGINT) is signal.default_int_handler)
-
-    def _raise_interruption(self) -> None:
-        """Entering any Python function also runs the handlers of the signals that are pending."""
-        if self._library and (interruption := self._library.interruption):
-            self._library.interruption = None
-            raise interruption
+        return call
 
     def _flush(self) -> None:
         """At exit, before the groups close: the other ranks may need the calls that are queued."""
@@ -189,8 +138,14 @@ class Adapter:
             return
         has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
         for lent in list(self._lent.values()):
-            if lent.sequence and has_crashed:
+            if lent.group and lent.sequence and has_crashed:
                 _internal.leave(lent.group)
-            elif lent.sequence:
+            elif lent.group and lent.sequence:
                 lent.sequence.hurry(_internal.session_of(lent.group).options.timeout)
-        self._streams.finish()
+        _mlx.finish_all()
+
+
+def _split(group: Group | None, color: int, key: int) -> Group:
+    if group is None:
+        raise GroupClosedError("the group is closed. Split the one that nuvec.mlx.init gave last.")
+    return nuvec.wait(group.split(color, group.rank if key < 0 else key, tag=_SPLIT_TAG))

@@ -9,6 +9,7 @@ from nuvec.protocol import causes
 from nuvec.protocol.communicator import Communicator
 from nuvec.protocol.rank import Rank
 from nuvec.protocol.snapshot import NativeCalls
+from nuvec.wire import frames
 from nuvec.wire.frames import ProtocolError
 from nuvec.wire.notices import Cause, ErrorName
 
@@ -17,7 +18,7 @@ _CAUSE = struct.Struct("<ii23sx679sx255sx")  # nv_cause
 
 class NativeSequence(Protocol):
     def lend(self) -> int:
-        """The address of its `nv_caller`, which stays valid for ever."""
+        """The address of its `nv_caller`, which stays valid for as long as this object lives."""
 
     def end(self, cause: bytes, farewell: bytes, /) -> None:
         """End its calls with `cause`, and the other ranks' that need this one with `farewell`."""
@@ -39,11 +40,14 @@ class Sequences:
         self._rank = rank
         self.were_used = False
         self._open: dict[Communicator, NativeSequence] = {}
-        self._given_up: set[tuple[bytes, int]] = set()  # each by its context and rank
+        self._given_up: dict[Communicator, set[int]] = {}  # the ranks, for each open one
 
     def add(self, communicator: Communicator, sequence: NativeSequence) -> None:
         """Begins every link that a send may need, since dialling takes the GIL."""
         self._open[communicator], self.were_used = sequence, True
+        self._given_up[communicator] = set()
+        # Once a split has closed, its peers then discard what they still hold of this rank's.
+        communicator.life.dropped_tags.update(_tags(communicator.context))
         if not communicator.life.stopped:
             self._rank.keep_ring()
             for peer in set(communicator.members) - {self._rank.job.rank}:
@@ -54,12 +58,13 @@ class Sequences:
         """Pass on what the protocol has decided since the last time."""
         for communicator, sequence in list(self._open.items()):
             if cause := communicator.life.stopped:
+                del self._given_up[communicator]
                 self._end(communicator, self._open.pop(communicator), cause)
                 continue
             departures = communicator.departures
             for rank in departures.drained & departures.causes.keys():
-                if (communicator.context, rank) not in self._given_up:
-                    self._given_up.add((communicator.context, rank))
+                if rank not in self._given_up[communicator]:
+                    self._given_up[communicator].add(rank)
                     is_job = not communicator.context
                     sequence.give_up_on(rank, _pack(communicator, departures.causes[rank], is_job))
 
@@ -103,6 +108,12 @@ class Sequences:
                 communicator, causes.left(communicator.rank, communicator.name), is_job
             )
         sequence.end(_pack(communicator, cause), farewell)
+
+
+def _tags(context: bytes) -> list[bytes]:
+    """That of a sequence's calls, and those of its two kinds of note."""
+    tag = frames.sequence_id(context)
+    return [tag[:-1] + bytes([tag[-1] ^ kind]) for kind in range(3)]
 
 
 def _pack(communicator: Communicator, cause: Cause, is_departure: bool = False) -> bytes:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import nuvec.mlx
-from tests.support.mlx_jobs import ON_NUVEC, ranks, run, script, start
+from tests.support.mlx_jobs import ON_NUVEC, ranks, run, script
 
 
 @pytest.mark.parametrize(("size", "invariant", "encrypt"), [(2, 0, 0), (3, 1, 0), (4, 0, 1)])
@@ -45,7 +45,7 @@ def test_every_backend_is_the_one_group_and_the_graph_stays_lazy(tmp_path):
     def body(world):
         for backend in ("any", "mpi", "ring", "jaccl"):
             assert mx.distributed.init(strict=True, backend=backend) is world
-        assert nuvec.mlx.init() is world and "MLX_MPI_LIBNAME" not in os.environ
+        assert nuvec.mlx.init() is world
         if world.rank() == 0:
             mx.distributed.all_max(mx.ones(3))  # never evaluated, so never made
         return mx.distributed.all_sum(mx.array(world.rank() + 1)).item()
@@ -113,7 +113,7 @@ def test_a_sender_stops_at_the_window_and_goes_on_as_its_messages_are_received(t
     assert run(tmp_path, 2, body) == [None, None]
 
 
-def test_calls_end_while_the_program_holds_the_gil(tmp_path):
+def test_synchronize_and_bytes_wait_for_calls(tmp_path):
     def body(world):
         totals = []
         for length in (1, 2_000_000):
@@ -138,41 +138,93 @@ def test_a_rank_that_waits_for_its_peer_sleeps(tmp_path):
     assert run(tmp_path, 2, body)[0] < 0.2
 
 
-def test_another_group_takes_over_the_calls_that_name_none(tmp_path):
+def test_calls_that_name_no_group_follow_the_latest_init(tmp_path):
     def body(world):
-        ours, one = nuvec.default_group(), mx.ones(1)
+        from mlx.core.distributed import all_gather
+
+        ours, rank = nuvec.default_group(), mx.array(world.rank())
         half = nuvec.mlx.init(nuvec.wait(ours.split(ours.rank // 2)))
         assert mx.distributed.init() is half
-        sums = [mx.distributed.all_sum(one, group=group).item() for group in (half, world)]
-        assert nuvec.mlx.init(ours) is world
-        sums.append(mx.distributed.all_sum(one).item())
-        nuvec.wait(ours.barrier())
-        print(sums)
-        nuvec.mlx.init(nuvec.wait(ours.split(0, 9 - ours.rank)))
-        mx.eval(mx.distributed.all_sum(one))
+        seen = [all_gather(rank).tolist(), all_gather(rank, group=world).tolist()]
+        for group in (nuvec.Group.single(), nuvec.wait(ours.split(0, 9 - ours.rank)), ours):
+            last = nuvec.mlx.init(group)
+            seen.append(all_gather(rank).tolist())
+        assert last is world
+        return seen
 
-    with start(tmp_path, 4, body) as started:
-        for rank in started:
-            assert "pass the group that nuvec.mlx.init gave" in rank.result()
-            assert "[2.0, 4.0, 4.0]" in rank.output
+    assert run(tmp_path, 4, body) == [
+        [[rank // 2 * 2, rank // 2 * 2 + 1], [0, 1, 2, 3], rank, [3, 2, 1, 0], [0, 1, 2, 3]]
+        for rank in range(4)
+    ]
 
 
 def _growing(_):
+    from mlx.core.distributed import all_sum, init  # before nuvec.mlx.init
+
     ours, one = nuvec.wait(nuvec.init_backend()), mx.ones(1)
     nuvec.mlx.init(nuvec.Group.single())
-    print(mx.distributed.all_gather(one).tolist(), end=" ")
-    print(mx.distributed.all_sum(one, group=nuvec.mlx.init(ours)).tolist())
-    nuvec.wait(ours.barrier())
-    mx.eval(mx.distributed.all_sum(one))
+    alone = all_sum(one).item()
+    nuvec.mlx.init(ours)
+    return alone, all_sum(one).item(), init().size()
 
 
 def test_a_group_of_one_can_grow(tmp_path):
     path, arguments = script(tmp_path, _growing)
     path.write_text(path.read_text().replace("mx.distributed.init()", "None"))
     with ranks(tmp_path, 3, [sys.executable, path, arguments]) as started:
-        for rank in started:
-            assert "pass the group that nuvec.mlx.init gave" in rank.result()
-            assert "[1.0] [3.0]" in rank.output
+        assert [rank.result() for rank in started] == [[1, 3, 3]] * 3
+
+
+def test_sum_scatter_gives_each_rank_its_part(tmp_path):
+    def body(world):
+        return mx.distributed.sum_scatter(mx.arange(4).reshape(2, 2) + world.rank()).tolist()
+
+    assert run(tmp_path, 2, body) == [[[1, 3]], [[5, 7]]]
+
+
+def test_an_array_with_too_many_elements_is_refused_at_the_call(tmp_path):
+    def body(world):
+        calls, refusals = mx.distributed, []
+        for shape in [(1 << 16, 1 << 15), (1 << 16, 1 << 16), (5, 1 << 30)]:
+            x, peer = mx.broadcast_to(mx.array(1, mx.uint8), shape), 1 - world.rank()
+            for call, *arguments in [
+                *((calls.all_sum, x), (calls.all_gather, x), (calls.send, x, peer)),
+                *((calls.recv, shape, mx.uint8, peer), (calls.recv_like, x, peer)),
+            ]:
+                try:
+                    call(*arguments)
+                except ValueError as error:
+                    refusals.append("at most 2,147,483,647 elements" in str(error))
+        return refusals, calls.all_sum(mx.array(1)).item()
+
+    assert run(tmp_path, 2, body) == [[[True] * 15, 2]] * 2
+
+
+def test_groups_that_the_program_has_dropped_leave_nothing(tmp_path):
+    def body(world):
+        import gc
+
+        def count(kind):
+            gc.collect()
+            return sum(type(each).__name__ == kind for each in gc.get_objects())
+
+        inner = world.split(0).split(0)  # It outlives the program's hold on its parent.
+        for _ in range(40):
+            assert mx.distributed.all_sum(mx.array(1), group=world.split(0)).item() == 2
+        assert mx.distributed.all_sum(mx.array(1), group=inner).item() == 2
+        ours = nuvec.default_group()
+        nuvec.wait(ours.barrier())
+        held = nuvec._internal.session_of(ours).engine.unexpected_bytes(1 - ours.rank)
+        splits = len(nuvec._internal.splits_of(ours))
+        for _ in range(10):
+            nuvec.wait(nuvec.default_group().barrier())
+            nuvec.wait(nuvec.default_group().aclose())
+            nuvec.mlx.init()
+            assert mx.distributed.all_sum(mx.array(1)).item() == 2
+        return splits, held, count("_Lent")
+
+    for splits, held, lent in run(tmp_path, 2, body):
+        assert splits < 8 and held < 5000 and lent < 8
 
 
 def test_the_example_in_the_docs_runs(tmp_path):
@@ -202,9 +254,9 @@ _NO_OPENSSL = "import _ssl, nuvec.net.native_tls as t; del _ssl.__file__; t._INS
         ("", {"engine": "stream"}, "because it was asked for"),
         (_NO_OPENSSL, {"encrypt": 1}, "because links are encrypted, and"),
         ("mx.__version__ = '0.32.1'", {}, "MLX 0.32.1 is too old"),
-        ("sys.modules['nuvec._mpi'] = None", {}, "native parts, which are not built"),
+        ("sys.modules['nuvec._mlx'] = None", {}, "native parts, which are not built"),
         ("sys.modules['mlx.core'] = None", {}, "MLX cannot be imported"),
-        ("mx.distributed.is_available('mpi')", {}, "already chosen a backend"),
+        ("mx.int8, mx.uint8 = mx.uint8, mx.int8", {}, "its dtypes are numbered differently"),
     ],
 )
 def test_where_it_cannot_work_it_says_so_before_the_program(tmp_path, before, variables, words):

@@ -1,4 +1,4 @@
-"""What MLX's calls raise, whether or not the program holds the GIL while it waits."""
+"""What MLX's calls raise."""
 
 import os
 import signal
@@ -12,15 +12,15 @@ import pytest
 import nuvec.mlx
 from tests.support.mlx_jobs import run, start
 
-either_wait = pytest.mark.parametrize("holds_gil", [False, True], ids=["eval", "synchronize"])
+either_wait = pytest.mark.parametrize("synchronizes", [False, True], ids=["eval", "synchronize"])
 
 
 @either_wait
 @pytest.mark.parametrize(
     ("how", "words"), [("SIGKILL", "is gone"), ("SIGSTOP", "has been silent for 3 s")]
 )
-def test_a_lost_rank_is_named_on_every_other(tmp_path, how, words, holds_gil):
-    def body(world, how, holds_gil):
+def test_a_lost_rank_is_named_on_every_other(tmp_path, how, words, synchronizes):
+    def body(world, how, synchronizes):
         mx.eval(mx.distributed.all_sum(mx.ones(1)))
         nuvec.wait(nuvec.barrier())
         if world.rank() == 2:
@@ -29,9 +29,9 @@ def test_a_lost_rank_is_named_on_every_other(tmp_path, how, words, holds_gil):
         total = mx.distributed.all_sum(mx.ones(400_000))
         mx.async_eval(total)
         print("waiting", flush=True)
-        mx.synchronize() if holds_gil else mx.eval(total)
+        mx.synchronize() if synchronizes else mx.eval(total)
 
-    with start(tmp_path, 3, body, how, holds_gil, timeout=3, form_timeout=60) as ranks:
+    with start(tmp_path, 3, body, how, synchronizes, timeout=3, form_timeout=60) as ranks:
         for rank in ranks[:2]:
             rank.await_output("waiting")
         ranks[2].process.stdin.close()
@@ -41,18 +41,46 @@ def test_a_lost_rank_is_named_on_every_other(tmp_path, how, words, holds_gil):
             assert words in message and "during all_sum #1 (float32[400000])" in message
 
 
+def test_a_killed_rank_is_named_by_peers_that_hold_the_gil(tmp_path):
+    def body(world):
+        import ctypes
+
+        mx.eval(mx.distributed.all_sum(mx.ones(1)))
+        if world.rank() == 1:
+            sys.stdin.read()
+            os.kill(os.getpid(), signal.SIGKILL)
+        mx.async_eval(total := mx.distributed.all_sum(mx.ones(1)))
+        print("waiting", flush=True)
+        ctypes.PyDLL(None).sleep(2)
+        mx.eval(total)
+
+    with start(tmp_path, 2, body) as ranks:
+        ranks[0].await_output("waiting")
+        ranks[1].process.stdin.close()
+        assert ranks[0].result().startswith("nuvec.PeerLostError: rank 1 (")
+
+
+def test_ranks_that_differ_only_in_shape_disagree(tmp_path):
+    def body(world):
+        assert mx.distributed.all_sum(mx.ones([1] * world.rank())).item() == 2
+        mx.eval(mx.distributed.all_sum(mx.ones((3, 2) if world.rank() else (2, 3))))
+
+    for message in run(tmp_path, 2, body):
+        assert "rank 0: all_sum float32[2, 3]\n  rank 1: all_sum float32[3, 2]" in message
+
+
 @either_wait
-def test_ranks_that_disagree_all_raise_and_keep_no_plausible_array(tmp_path, holds_gil):
-    def body(world, holds_gil):
+def test_ranks_that_disagree_all_raise(tmp_path, synchronizes):
+    def body(world, synchronizes):
         total = mx.distributed.all_sum(mx.ones(1000 if world.rank() else 1024))
         try:
             mx.async_eval(total)
-            mx.synchronize() if holds_gil else mx.eval(total)
+            mx.synchronize() if synchronizes else mx.eval(total)
         except RuntimeError:
             assert isinstance(nuvec.wait(nuvec.default_group().wait_failed()), nuvec.MismatchError)
             raise
 
-    for message in run(tmp_path, 4, body, holds_gil):
+    for message in run(tmp_path, 4, body, synchronizes):
         assert message.startswith("nuvec.MismatchError: the ranks disagree on operation #0.")
         assert "rank 0: all_sum float32[1024]" in message and "all_sum float32[1000]" in message
 
@@ -70,8 +98,8 @@ def test_nothing_that_was_computed_from_a_failed_call_reaches_another_rank(tmp_p
 
 
 @either_wait
-def test_what_a_rank_queued_before_its_exit_completes_and_later_calls_raise(tmp_path, holds_gil):
-    def body(world, holds_gil):
+def test_what_a_rank_queued_before_its_exit_completes_and_later_calls_raise(tmp_path, synchronizes):
+    def body(world, synchronizes):
         total = mx.distributed.all_sum(mx.ones(2_000_000))
         if world.rank() == 0:
             mx.async_eval(mx.distributed.send(total, 2))
@@ -82,9 +110,9 @@ def test_what_a_rank_queued_before_its_exit_completes_and_later_calls_raise(tmp_
             assert mx.distributed.recv_like(total, 0).max().item() == 4
         print("went on")
         mx.async_eval(total := mx.distributed.all_sum(total))
-        mx.synchronize() if holds_gil else mx.eval(total)
+        mx.synchronize() if synchronizes else mx.eval(total)
 
-    with start(tmp_path, 4, body, holds_gil) as ranks:
+    with start(tmp_path, 4, body, synchronizes) as ranks:
         assert ranks[0].result() is None
         ranks[2].process.stdin.close()
         for rank in ranks[1:]:
@@ -107,7 +135,7 @@ def test_a_split_group_outlives_the_ranks_that_are_not_in_it(tmp_path):
         assert [rank.result() for rank in ranks[1::2]] == [2, 2]
 
 
-@pytest.mark.parametrize("wait", ["eval", "synchronize", "item", "split", "own handler"])
+@pytest.mark.parametrize("wait", ["eval", "synchronize", "item", "numpy", "split", "own handler"])
 def test_ctrl_c_ends_a_wait(tmp_path, wait):
     def body(world, wait):
         nuvec.wait(nuvec.barrier())  # which sets SIGINT's handler anew
@@ -121,6 +149,8 @@ def test_ctrl_c_ends_a_wait(tmp_path, wait):
         if wait == "synchronize":
             mx.async_eval(total)
             mx.synchronize()
+        if wait == "numpy":
+            np.array(total)
         world.split(0) if wait == "split" else total.item() if wait == "item" else mx.eval(total)
 
     with start(tmp_path, 2, body, wait) as (interrupted, other):
@@ -131,7 +161,7 @@ def test_ctrl_c_ends_a_wait(tmp_path, wait):
                 break
             interrupted.process.send_signal(signal.SIGINT)
         interrupted.process.wait(60)
-        assert "Interrupt" in interrupted.output
+        assert "Interrupt" in interrupted.output and "RuntimeError" not in interrupted.output
         other.process.stdin.close()
         assert other.result().startswith("nuvec.PeerLostError: rank 0 (")
 
@@ -156,8 +186,7 @@ def test_after_a_failure_a_second_init_gives_a_group_that_works(tmp_path):
         try:
             mx.eval(failed)
         except RuntimeError:
-            assert mx.isnan(failed).all().item()
-        again = nuvec.mlx.init()
+            again = nuvec.mlx.init()
         assert again is not world and mx.distributed.init() is again
         print([mx.distributed.all_sum(mx.ones(1), group=group).item() for group in (again, None)])
         nuvec.wait(nuvec.barrier())
