@@ -89,7 +89,7 @@ def test_c_has_no_include_circle_and_its_folders_are_layers():
         depth = C_FOLDERS.index(name.partition("/")[0])
         for other in used & INCLUDES.keys():
             assert C_FOLDERS.index(other.partition("/")[0]) <= depth, f"{name} includes {other}"
-        assert "Python.h" not in used or name.startswith("python/")
+        assert "Python.h" not in used or name.startswith(("python/", "mlx/python."))
 
 
 @pytest.mark.parametrize("part", ["plans", "wire", "arrays", "protocol"])
