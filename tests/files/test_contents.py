@@ -11,7 +11,7 @@ import nuvec
 from nuvec.files.manifest import File, Manifest
 from nuvec.files.source import Source
 from tests.support.clusters import running
-from tests.support.folders import counts, failing, noise, read, sharing, stamps, write
+from tests.support.folders import counts, noise, read, sharing, stamps, write
 
 MODEL = {
     "weights": noise(50_500),
@@ -164,24 +164,29 @@ async def test_a_copy_made_of_hard_links_is_mended_and_the_roots_files_stay(rank
     assert read(paths[0]) == read(paths[1]) == expected
 
 
-@pytest.mark.parametrize("has_hard_links", [True, False])
-async def test_a_blob_with_several_names_is_sent_once(ranks, paths, monkeypatch, has_hard_links):
+async def test_a_blob_with_several_names_is_sent_once(ranks, paths):
     snapshot(paths[0])
     (paths[0] / "blobs/1").chmod(0o755)
     (paths[0] / "twin").hardlink_to(paths[0] / "blobs/1")
     write(paths[2], {"twin": MODEL["weights"]})
-    if not has_hard_links:
-        monkeypatch.setattr(os, "link", failing(errno.EPERM))
     assert counts(await ranks.each(sharing(paths)))[1:] == [(50_503, 101_003), (3, 151_503)]
     assert ranks[0].stats()["operations"]["broadcast"]["count"] == 13
     for path in paths[1:3]:
         assert read(path) == read(paths[0])
-        status = (path / "snapshot/weights").stat()
-        assert status.st_nlink == (3 if has_hard_links else 1) and status.st_mode & 0o100
+        assert (path / "snapshot/weights").stat().st_mode & 0o100
 
     (paths[0] / "twin").unlink(), write(paths[0], {"twin": b"its own"})
     assert [each.bytes_received for each in await ranks.each(sharing(paths))] == [0, 7, 7]
     assert read(paths[1]) == read(paths[2]) == read(paths[0])
+
+
+async def test_a_write_to_one_name_of_a_blob_changes_no_other(ranks, paths):
+    write(paths[0], {"step 100": b"weights"}), write(paths[2], {"step 100": b"weights"})
+    (paths[0] / "latest").symlink_to("step 100")
+    await ranks.each(sharing(paths))
+    for path in paths[1:3]:
+        (path / "latest").write_bytes(b"later")
+        assert read(path) == {"step 100": b"weights", "latest": b"later"}
 
 
 async def test_files_arrive_where_a_rename_cannot_leave_its_folder(ranks, paths, monkeypatch):

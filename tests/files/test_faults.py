@@ -10,7 +10,7 @@ import shutil
 import pytest
 
 import nuvec
-from nuvec.files import pipeline
+from nuvec.files import disks, pipeline
 from nuvec.files.staging import short_name
 from nuvec.files.writer import Writer
 from tests.support.clusters import running
@@ -94,17 +94,21 @@ async def test_a_name_that_a_disk_refuses_is_found_before_any_data_moves(ranks, 
     assert os.listdir(paths[0].parent) == ["rank0"]
 
 
-@pytest.mark.parametrize("has_hard_links", [True, False])
-async def test_a_second_name_needs_room_only_as_a_copy(ranks, paths, monkeypatch, has_hard_links):
+@pytest.mark.parametrize("can_clone", [True, False])
+async def test_a_second_name_needs_room_unless_it_is_a_clone(ranks, paths, monkeypatch, can_clone):
+    def clone(source, name, folder):
+        with open(name, "xb", opener=lambda *both: os.open(*both, dir_fd=folder)) as file:
+            return can_clone and file.write(os.pread(source, 600, 0)) > 0
+
+    monkeypatch.setattr(disks, "clone", clone)
     write(paths[0], {"a": bytes(600)})
     (paths[0] / "b").symlink_to("a")
     small = shutil.disk_usage(paths[0])._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: small)
-    if has_hard_links:
+    if can_clone:
         await ranks.each(sharing([paths[0], paths[1], paths[1]]))
         assert read(paths[1]) == read(paths[0])
     else:
-        monkeypatch.setattr(os, "link", failing(errno.EPERM))
         await assert_fails(ranks, paths, 1, paths[1] / "b", errno.ENOSPC, "1,200 bytes")
 
 

@@ -1,10 +1,13 @@
-"""Whether a disk will take the files: their names, and their size. Both raise a `Fault`."""
+"""What a disk can do: take the files' names and size, or else a `Fault`, and clone a file."""
 
 import contextlib
+import ctypes
 import errno
+import fcntl
 import os
 import re
 import shutil
+import sys
 from collections import Counter
 
 from nuvec.files.destination import Changes, Destination
@@ -16,6 +19,7 @@ from nuvec.files.staging import Staging
 Room = dict[int, int]  # bytes, by device
 
 _TAKEN_ANYWHERE = re.compile(rb"[\w.+-]{0,99}\w")
+_FICLONE = 0x40049409  # Linux's. `fcntl` has it from Python 3.12 on.
 
 
 def check_names(destination: Destination, changes: Changes, stagings: dict[bytes, Staging]) -> None:
@@ -37,7 +41,7 @@ def check_names(destination: Destination, changes: Changes, stagings: dict[bytes
                             f"its disk takes that for the same name as {os.fsdecode(names[0])!r}"
                         )
                         raise OSError(errno.EEXIST, reason)
-                    _touch(name, scratch)
+                    os.close(_create(name, scratch))
 
 
 def check_room(
@@ -54,7 +58,7 @@ def check_room(
     """
     devices = {mount: os.fstat(each.folder).st_dev for mount, each in stagings.items()}
     disks = {devices[m]: shutil.disk_usage(joined(destination.base, m)) for m in stagings}
-    links: dict[bytes, bool] = {}  # by mount, whether it has hard links
+    clones: dict[bytes, bool] = {}  # by mount, whether it can
     used, most = Counter(claimed), Counter(claimed)
     culprit: tuple[int, bytes] | None = None
     # This is the order of the writing: first what needs no data.
@@ -64,9 +68,9 @@ def check_room(
         for file in changes.files[blob]:
             mount, path = changes.mounts[destination.parents[file]], destination.path_of(file)
             device = devices[mount]
-            if mount in having and mount not in links:
-                links[mount] = _has_hard_links(stagings[mount])
-            if not (mount in having and links[mount]):
+            if mount in having and mount not in clones:
+                clones[mount] = _can_clone(stagings[mount])
+            if not (mount in having and clones[mount]):
                 used[device] += destination.manifest.files[file].size
                 used[device] -= 0 if having else held.get(blob, 0)
             having.add(mount)
@@ -85,15 +89,32 @@ def check_room(
     return dict(most - Counter(claimed))
 
 
-def _has_hard_links(staging: Staging) -> bool:
-    with staging.scratch() as scratch:
-        _touch(b"one", scratch)
-        try:
-            os.link(b"one", b"other", src_dir_fd=scratch, dst_dir_fd=scratch)
-        except OSError:
-            return False
+def clone(source: int, name: bytes, folder: int) -> bool:
+    """Make a new file that shares the blocks of `source` until either is written to.
+
+    Returns whether the disk could, as APFS, Btrfs and XFS can. If not, `name` may be an empty file.
+    """
+    status = os.fstat(source)
+    mode = status.st_mode & 0o777 | 0o600
+    try:
+        if sys.platform == "darwin":
+            # A clone gets the flags too, and one that is locked could not be renamed.
+            if status.st_flags or ctypes.CDLL(None).fclonefileat(source, folder, name, 0):
+                return False
+            os.chmod(name, mode, dir_fd=folder)
+        else:
+            with open(_create(name, folder, mode), "rb", buffering=0) as target:
+                fcntl.ioctl(target, _FICLONE, source)
+    except OSError:
+        return False
     return True
 
 
-def _touch(name: bytes, folder: int) -> None:
-    os.close(os.open(name, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=folder))
+def _can_clone(staging: Staging) -> bool:
+    with staging.scratch() as scratch, open(_create(b"one", scratch), "wb", buffering=0) as one:
+        one.write(b"1")
+        return clone(one.fileno(), b"other", scratch)
+
+
+def _create(name: bytes, folder: int, mode: int = 0o600) -> int:
+    return os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)

@@ -1,7 +1,7 @@
 """All that a receiving rank changes on its disk. Below its path, it goes through no link.
 
 A file is put together in a staging folder on its own mount, and then renamed. A blob's other names
-become hard links to it, or copies where the disk has none.
+get copies of it. They are never hard links, since a write to one would then change them all.
 """
 
 import contextlib
@@ -141,14 +141,9 @@ class Writer:
         nearest = {self._mount(origin): origin}
         for file in files:
             self._check()
-            mount, partial = self._mount(file), self._partial(file)
-            source, staging = nearest.get(mount, origin), self._stagings[mount]
-            try:
-                with self._parent_of(self._destination.names[source]) as (parent, last):
-                    os.link(last, partial, src_dir_fd=parent, dst_dir_fd=staging.folder)
-            except Fault:
-                with self._open_whole(source) as descriptor:
-                    self._copy(descriptor, file, staging)
+            staging = self._stagings[mount := self._mount(file)]
+            with self._open_whole(nearest.get(mount, origin)) as descriptor:
+                self._copy(descriptor, file, staging)
             self._install(file, staging)
             nearest.setdefault(mount, file)
 
@@ -168,10 +163,12 @@ class Writer:
                 os.unlink(partial, dir_fd=staging.folder)
 
     def _copy(self, source: int, file: int, staging: Staging) -> None:
-        size, buffer = self._files[file].size, memoryview(bytearray(blocks.BLOCK_BYTES))
+        size = self._files[file].size
+        start = size if disks.clone(source, self._partial(file), staging.folder) else 0
+        buffer = memoryview(bytearray(min(size - start, blocks.BLOCK_BYTES)))
         with self._open_partial(file, staging) as descriptor:
-            os.ftruncate(descriptor, 0)
-            for offset in range(0, size, len(buffer)):
+            os.ftruncate(descriptor, start)
+            for offset in range(start, size, blocks.BLOCK_BYTES):
                 self._check()
                 if not read_into(view := buffer[: size - offset], source, offset):
                     raise OSError(errno.EBUSY, "the file that it is copied from has changed")

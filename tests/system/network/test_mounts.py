@@ -45,7 +45,7 @@ def disk(size):
 
 async def test_each_file_needs_room_only_on_its_own_disk(ranks, paths, mount):
     (paths[0] / "big disk/twin").symlink_to("in/weights")
-    mount(paths[1], *disk("1m")), mount(paths[1] / "big disk", *disk("4m"))
+    mount(paths[1], *disk("1m")), mount(paths[1] / "big disk", *disk("7m"))
     mount(paths[2] / "big disk", "--bind", write(paths[3], {}))
     await ranks.each(sharing(paths))
     assert read(paths[1]) == read(paths[2]) == read(paths[0])
