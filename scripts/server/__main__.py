@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -19,13 +20,21 @@ from . import checkpoint
 from .api import make_app
 from .generation import step
 
+DRAIN_SECONDS = 30
+
 
 async def run(args):
+    """Gives the reason, if the server cannot start."""
     options = nuvec.Options(min_size=args.min_size) if args.min_size is not None else None
     first = await nuvec.init_backend(options=options)
     is_leader = first.members[first.rank] == 0
-    folder = await asyncio.to_thread(checkpoint.download, args.model) if is_leader else None
-    has_shared = False
+    folder, has_shared = None, False
+    if is_leader:
+        folder = await asyncio.to_thread(checkpoint.download, args.model)
+        try:
+            tokenizer = await asyncio.to_thread(checkpoint.checked_tokenizer, folder)
+        except (OSError, ValueError) as error:
+            return f"The model in {folder} cannot be served: {error}"
 
     async def connect():  # after each failure too, so a new machine can take a lost one's place
         nonlocal folder, has_shared
@@ -41,12 +50,10 @@ async def run(args):
         print(f"rank {group.rank} of {group.size} has loaded its share, in process {os.getpid()}")
         return partial(step, model)
 
-    service = BatchService(load, connect=connect)
+    service = BatchService(load, connect=connect, drain_timeout=DRAIN_SECONDS)
     if is_leader:
-        tokenizer = await asyncio.to_thread(lambda: checkpoint.code_for(folder).Tokenizer(folder))
-        await lead(service, make_app(service, tokenizer, args.model), args.host, args.port)
-    else:
-        await work(service)
+        return await lead(service, make_app(service, tokenizer, args.model), args.host, args.port)
+    return await work(service)
 
 
 async def lead(service, app, host, port):
@@ -54,10 +61,13 @@ async def lead(service, app, host, port):
         server.should_exit |= service.health().draining
 
     every_second = {"callback_notify": follow_drain, "timeout_notify": 0}
-    server = uvicorn.Server(uvicorn.Config(app, host, port, lifespan="on", **every_second))
+    # uvicorn ends the service only after the last response, which a hung step would never give.
+    ending = {"lifespan": "on", "timeout_graceful_shutdown": DRAIN_SECONDS}
+    server = uvicorn.Server(uvicorn.Config(app, host, port, **ending, **every_second))
     # uvicorn lets requests finish on a signal, and then raises it again. That is no failure.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     await server.serve()
+    return None if server.started else "The server did not start."
 
 
 async def work(service):
@@ -90,7 +100,7 @@ def main():
     )
     logging.basicConfig(format="%(levelname)s: %(message)s")
     with contextlib.suppress(KeyboardInterrupt):
-        uvloop.run(run(parser.parse_args()))
+        sys.exit(uvloop.run(run(parser.parse_args())))
 
 
 if __name__ == "__main__":

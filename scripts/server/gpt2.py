@@ -9,12 +9,14 @@ import nuvec
 from nuvec import wait
 from nuvec.sharded import AllToShardedLinear, ShardedToAllLinear, shares
 
+from .checkpoint import tensors_in
+
 
 class Tokenizer:
     def __init__(self, folder):
         config = json.loads((folder / "config.json").read_text())
         self.context, self.vocabulary_size = config["n_positions"], config["vocab_size"]
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer = tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
         self.decode = self._tokenizer.decode
 
     def encode(self, text):
@@ -24,18 +26,40 @@ class Tokenizer:
         raise ValueError("this model has no chat template; use /v1/completions")
 
 
-def map_weights(path):
-    """The float32 tensors of a safetensors file, mapped so that only a rank's share is copied."""
-    file = np.memmap(path, mode="r")
-    start = 8 + int(file[:8].view("<u8")[0])
+def map_weights(folder):
+    """The model's float32 tensors, mapped so that only a rank's share is copied."""
     weights = {}
-    for name, tensor in json.loads(file[8:start].tobytes()).items():
-        if name != "__metadata__" and tensor["dtype"] == "F32":
-            data = file[start:][slice(*tensor["data_offsets"])]
-            weights[name.removeprefix("transformer.")] = data.view("<f4").reshape(tensor["shape"])
-    if "wte.weight" not in weights:
-        raise ValueError(f"{path} does not hold a GPT-2 model in float32")
+    for path in folder.glob("model*.safetensors"):
+        (header, start), file = tensors_in(path), np.memmap(path, mode="r")
+        for name, tensor in header.items():
+            if tensor["dtype"] == "F32":
+                data = file[start:][slice(*tensor["data_offsets"])].view("<f4")
+                weights[name.removeprefix("transformer.")] = data.reshape(tensor["shape"])
     return weights
+
+
+def check_weights(folder):
+    config, weights = json.loads((folder / "config.json").read_text()), map_weights(folder)
+    width = config["n_embd"]
+    inner = config.get("n_inner") or 4 * width
+    layer = {
+        "ln_1": (width,),
+        "attn.c_attn": (width, 3 * width),
+        "attn.c_proj": (width, width),
+        "ln_2": (width,),
+        "mlp.c_fc": (width, inner),
+        "mlp.c_proj": (inner, width),
+    }
+    parts = {f"h.{n}.{part}": layer[part] for n in range(config["n_layer"]) for part in layer}
+    shapes = {
+        "wte.weight": (config["vocab_size"], width),
+        "wpe.weight": (config["n_positions"], width),
+    }
+    for part, shape in (parts | {"ln_f": (width,)}).items():
+        shapes |= {f"{part}.weight": shape, f"{part}.bias": shape[-1:]}
+    for name, shape in shapes.items():
+        if name not in weights or weights[name].shape != shape:
+            raise ValueError(f"it has no float32 tensor {name} of shape {shape}")
 
 
 def gelu(x):
@@ -101,7 +125,7 @@ class Model:
     def __init__(self, folder, group, pipeline, float32):
         """It is in float32 in any case."""
         config = json.loads((folder / "config.json").read_text())
-        weights, alone = map_weights(folder / "model.safetensors"), nuvec.Group.single()
+        weights, alone = map_weights(folder), nuvec.Group.single()
         if not pipeline and config["n_head"] < group.size:
             raise ValueError(
                 f"the model's {config['n_head']} heads are too few for {group.size} ranks. "

@@ -11,6 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 import nuvec.mlx
 
 NO_REMOTE_CODE = {"trust_remote_code": False}
+VOCABULARIES = ["tokenizer.json", "*.model", "*.tiktoken", "merges.txt"]
 
 
 def read_config(folder):
@@ -18,8 +19,17 @@ def read_config(folder):
     return config.get("text_config", {}) | config
 
 
+def check_weights(folder):
+    """`sharded_load` leaves a tensor that it does not find at its random start. This reads none."""
+    utils.load_model(folder, lazy=True, strict=True)
+
+
 class Tokenizer:
     def __init__(self, folder):
+        # Without these, transformers makes up a tokenizer, which may have no words at all.
+        (folder / "tokenizer_config.json").stat()
+        if not any(any(folder.glob(pattern)) for pattern in VOCABULARIES):
+            raise ValueError("there is no tokenizer.json")
         config = read_config(folder)
         self.context = config.get("max_position_embeddings", 4096)
         # A prompt that is too long gets a 400, so transformers need not warn of it in the log.
