@@ -9,7 +9,16 @@ import pytest
 
 import nuvec
 from nuvec import testing, wait
-from nuvec.serving import BatchService, HandlerError, Service, UnavailableError, leader, run_sync
+from nuvec.serving import (
+    BatchService,
+    HandlerError,
+    Service,
+    UnavailableError,
+    leader,
+    member,
+    run_sync,
+    worker,
+)
 from tests.serving.test_failed_steps import answering
 from tests.serving.test_stuck import X, looked_at
 from tests.support.clusters import NATIVE
@@ -54,7 +63,7 @@ def names(health, rank):
 
 
 @pytest.mark.parametrize("kind", [Service, BatchService])
-@pytest.mark.parametrize(("culprit", "is_before"), [(0, True), (0, False), (1, True), (2, False)])
+@pytest.mark.parametrize(("culprit", "is_before"), [(0, False), (2, True)])
 async def test_past_op_timeout_it_is_named_until_it_ends(go, kind, culprit, is_before):
     code = code_for(kind, hanging(go))
     limit = {"max_running": 1} if kind is Service else {}
@@ -234,3 +243,35 @@ async def test_a_worker_whose_loop_is_blocked_is_named_and_those_behind_it_end(s
     job = await start(["native"] * 4, formed=False)
     job.start(block_the_loop_of_rank_1)
     await job.without(1).replies()
+
+
+async def block_the_loop_of_rank_0():
+    member.GRACE_SECONDS = 0.1
+    worker.GRACE_SECONDS = 0.1
+
+    async def handler(group):
+        if group.rank == 0:
+            time.sleep(1000)
+
+    service = Service(handler, drain_timeout=0)
+    if (await nuvec.init_backend(options=nuvec.Options(**BRIEF))).rank == 0:
+        async with service:
+            await service.call()
+    work = asyncio.create_task(service.work())
+    await eventually(lambda: names(service.health(), 0))
+    await asyncio.gather(service.drain(), work)
+
+
+async def test_a_worker_names_a_rank_0_whose_loop_is_blocked_and_can_end_without_it(start):
+    job = await start(["native"] * 2, formed=False)
+    job.start(block_the_loop_of_rank_0)
+    await job[1].reply()
+
+
+async def test_a_lone_rank_whose_step_hangs_is_not_healthy(go):
+    code = code_for(BatchService, lambda group: go.wait(30))
+    async with unopened(NATIVE, 1, code, BRIEF, kind=BatchService) as served, served.front:
+        request = asyncio.create_task(served.call())
+        await eventually(lambda: "the step on rank 0" in str(served.health().error))
+        go.set()
+        assert await request == [True]

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("impatient")
 X = np.ones(1)
 LARGE = np.zeros(65 << 20, np.uint8)  # Its pages are never touched, since it is never received.
 
+WAYS = ["step", "handler", "run_sync"]
 # What the other ranks wait in, given the whole group, a split of it, and the rank that returns.
 WAITS = {
     "split": lambda group, split, gone: split.all_sum(X),
@@ -52,9 +53,7 @@ def service_of(way, work, **settings):
     return Service(handler, connect=connect, **settings)
 
 
-@pytest.mark.parametrize("way", ["step", "handler", "run_sync"])
-@pytest.mark.parametrize("call", WAITS)
-async def test_a_wait_for_a_rank_that_has_returned_fails_that_request_alone(way, call):
+async def return_early(way, call, gone):
     def work(group, split, gone):
         if gone is None:
             return split.all_sum(X)
@@ -64,7 +63,6 @@ async def test_a_wait_for_a_rank_that_has_returned_fails_that_request_alone(way,
         service = service_of(way, work)
         if group.rank:
             return await service.work()
-        gone = 2 * (list(WAITS).index(call) % 2 == (way == "handler"))
         async with service:
             with pytest.raises(HandlerError, match=f"rank {gone} returned while") as caught:
                 await service.call(gone)
@@ -75,10 +73,20 @@ async def test_a_wait_for_a_rank_that_has_returned_fails_that_request_alone(way,
     await testing.run(application, 3)
 
 
-@pytest.mark.parametrize("way", ["step", "handler", "run_sync"])
-@pytest.mark.parametrize("fault", ["returns", "raises"])
-@pytest.mark.parametrize("call", ["sum", "message"])
-async def test_a_call_under_a_tag_of_ones_own_never_pairs_with_a_failed_requests(way, fault, call):
+# tests/system/serving has every combination of these two tests' cases.
+@pytest.mark.parametrize(
+    ("way", "call", "gone"), list(zip(WAYS * 2, WAITS, [0, 2] * 3, strict=True))
+)
+async def test_a_wait_for_a_rank_that_has_returned_fails_that_request_alone(way, call, gone):
+    await return_early(way, call, gone)
+
+
+@pytest.mark.parametrize("case", [("handler", "raises", "sum"), ("run_sync", "returns", "message")])
+async def test_a_call_under_a_tag_of_ones_own_never_pairs_with_a_failed_requests(case):
+    await fail_under_own_tag(*case)
+
+
+async def fail_under_own_tag(way, fault, call):
     def work(group, split, x):
         if x < 0 and group.rank == 1:
             return None if fault == "returns" else 1 / 0
@@ -126,6 +134,7 @@ async def test_a_load_that_returns_early_on_one_rank_is_raised(gone):
     async with unopened(NATIVE, 2, load, kind=BatchService) as served:
         with pytest.raises(HandlerError, match=f"load on rank {gone} returned while"):
             await served.front.__aenter__()
+        await asyncio.gather(*served.workers)
 
 
 async def looked_at(served, times=15):

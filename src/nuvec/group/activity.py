@@ -51,19 +51,14 @@ class Activity:
         """`scope` is its view's, or for code that has no tag, the group's."""
         self.scope = scope
         self.strays: dict[tuple[bytes, Tag | None], int] = {}  # the latest, by context and tag
-        self._splits: list[Scope] = []
 
     def on_stray(self) -> None:
         """In the caller's thread, perhaps under the lock."""
 
     def on_split(self, child: Scope) -> None:
-        """Close the new group once this activity is over, and nothing refers to the group."""
-        self._splits.append(child)
+        """Close the new group once nothing refers to it."""
         closing = child.session.close, child.communicator
         weakref.finalize(child.plans, service.call_soon, *closing).atexit = False
-
-    def let_go_of_splits(self) -> None:
-        self._splits.clear()
 
     def note_stray(self, communicator: Communicator, call: Request | None, tag: Tag | None) -> None:
         key, ways = (communicator.context, tag), BOTH_WAYS
@@ -130,6 +125,7 @@ class Tagger:
 
     def __init__(self, session: Session) -> None:
         self._session = weakref.ref(session)
+        self._loop = running_loop()  # the service's, whose own calls are no step's
         # Per service, its step or `load`. What other threads call meanwhile may be on its behalf.
         self.blocking: dict[object, Activity] = {}
 
@@ -148,7 +144,7 @@ class Tagger:
                 activity.note_stray(communicator, call, tag)
             if own is not None:
                 return tag, view
-        for other in () if running_loop() else list(self.blocking.values()):
+        for other in () if running_loop() is self._loop else list(self.blocking.values()):
             if other is not activity:
                 other.is_shared = True
                 if tag is None:
@@ -158,8 +154,9 @@ class Tagger:
 
 
 def on_split(child: Scope) -> None:
-    """In the context of the code that has awaited the split."""
-    if (activity := current_activity.get()) and activity.scope.session is child.session:
+    """In the context of the code that has awaited the split. Those of `load` end with the job's."""
+    activity = current_activity.get()
+    if activity and activity.scope.session is child.session and activity.scope.tag is not None:
         activity.on_split(child)
 
 

@@ -92,11 +92,13 @@ class Blocks(Watched):
     def leave(self, error: BaseException | None = None) -> None:
         """With an error, this aborts the blocks on every rank. Only the first call counts."""
         self._has_left, self._is_aborted = True, self._is_aborted or error is not None
-        with contextlib.suppress(IndexError):
-            while self._open:
-                self._open.pop().__exit__(None if error is None else type(error), error, None)
-        del self._views[1:]
-        self.let_go_of_splits()
+        while self._open:
+            try:
+                block = self._open.pop()
+            except IndexError:  # Another thread is leaving too.
+                break
+            block.__exit__(None if error is None else type(error), error, None)
+        del self._views[1:]  # These kept its split groups open.
 
     @may_block
     async def close(self, flag: bool = False, flush: Callable[[], object] | None = None) -> bool:

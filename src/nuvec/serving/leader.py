@@ -114,7 +114,7 @@ class Leader:
     @property
     def _stall(self) -> Stall | None:
         member = self._joiner.latest
-        return member.stall if member and member.group.health() else None
+        return stall if member and (stall := member.stall) and member.group.health() else None
 
     def _stop_opening(self) -> None:
         if not self.is_open:

@@ -88,16 +88,17 @@ class Member:
         self._failed_load: asyncio.Future[Failure] = loop.create_future()
         self._watched: list[int] = []  # as rank 0 last said,
         self._told_stall: str | None = None  # and what it had found
+        self._unwatched: set[int] = set()  # running here, and not looked at since
+        self._silence: Stall | None = None  # about those
         self._watch = Watch(chain, self, self._give_up, side.on_refusal)
-        work = (
-            self._listen(),
-            self._guard(),
-            self._follow() if self.group.rank else self._watch.run(),
-        )
+        own = [self._follow(), self._miss_rank_0()] if self.group.rank else [self._watch.run()]
+        work = self._listen(), self._guard(), *own
         self._tasks = [asyncio.create_task(each, name="nuvec.serving") for each in work]
 
     @property
     def stall(self) -> Stall | None:
+        if self._silence and self._silence.numbers[0] in self.numbers():
+            return self._silence
         return Stall(self._told_stall, []) if self._told_stall else self._watch.stall
 
     def numbers(self) -> Collection[int]:
@@ -114,14 +115,15 @@ class Member:
             ends: list[asyncio.Future[Any]] = [loading, self._failed_load, self.last_order]
             await asyncio.wait([*ends, failure], return_when=asyncio.FIRST_COMPLETED)
             if self._failed_load.done():
+                if self._is_first:  # Rank 0 raises this, and will not connect again.
+                    self.chain.both_ways(["exit", GRACE_SECONDS])
                 raise failures.to_error("load", [self._failed_load.result()], None)
-            if not self.group.health():
-                # An order to end comes just before a goodbye. At first, so may this rank's own
-                # error, which says more than that another rank has left.
-                await asyncio.wait(ends, timeout=GRACE_SECONDS)
+            if self.group.rank and not self.group.health():
+                # Rank 0's goodbye may have overtaken its order to end.
+                await asyncio.wait([self.last_order], timeout=GRACE_SECONDS)
             if self.last_order.done() and self.last_order.result():
                 return
-            if self._is_first:
+            if self._is_first:  # This rank's own error would say more than that another has left.
                 await asyncio.wait([loading], timeout=patience_of(self.group))
             await (loading if loading.done() else _raise(failure))
         finally:
@@ -162,6 +164,7 @@ class Member:
                         self.end_with(order)
                     case ["look", numbers, stall]:
                         self._watched, self._told_stall = numbers, stall
+                        self._unwatched, self._silence = set(), None
                         self.chain.up("seen", self.group.rank, [(n, self.look(n)) for n in numbers])
                         self.chain.down(order)
                     case _:
@@ -208,6 +211,17 @@ class Member:
         # Later on, a slow rank is waited for. To start afresh would only make it slow again.
         elif (is_stuck or self._is_first) and not self._failed_load.done():
             self._failed_load.set_result(failure)
+
+    async def _miss_rank_0(self) -> None:
+        """Rank 0 looks at whatever lasts, unless its loop is blocked, or that of a rank between."""
+        ranks = "rank 0" if self.group.rank == 1 else f"one of ranks 0 to {self.group.rank - 1}"
+        patience = max(patience_of(self.group), GRACE_SECONDS)
+        while True:
+            self._unwatched = set(self.numbers())
+            await asyncio.sleep(patience)
+            if numbers := sorted(self._unwatched.intersection(self.numbers())):
+                text = f"the loop on {ranks} has been blocked for {patience:g} s."
+                self._silence = Stall(text, numbers)
 
     async def _guard(self) -> None:
         self._on_report(["stranded", *await find_stranded(self.group, self._finished)])
