@@ -83,6 +83,8 @@ def test_the_limits_are_refused_by_name(call):
         ([None] * (1 << 20), "1,048,576 leaves"),
         (nested(100, lambda inner: [inner, inner]), "1,048,576 leaves"),
         ([np.broadcast_to(ones(1), 1 << 40)], "256 GiB"),
+        ([{("k" * (1 << 20),) * 1024: None}] * 1024, "256 GiB"),
+        ({("k" * (1 << 24),) * (1 << 15): None}, "256 GiB"),
     ]:
         with pytest.raises(ValueError, match=words):
             call(tree)

@@ -176,6 +176,7 @@ read = functools.lru_cache(maxsize=_CACHED)(Layout)
 @functools.lru_cache(maxsize=_CACHED)
 def layout_of(
     nodes: tuple[Node, ...],
+    key_forms: bytes,  # only for the cache
     dtypes: tuple[DType, ...],
     shapes: tuple[Shape, ...],
     ties: tuple[int, ...] | None,

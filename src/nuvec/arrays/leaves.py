@@ -36,7 +36,8 @@ class Leaves:
             elements, shapes, self.kinds, self.views = zip(*described, strict=True)
         self.places = overlap.places_of(self.views, leaves) if with_ties else None
         ties = overlap.ties_of(self.views, self.places) if with_ties else None
-        self.layout: Layout = layout_of(tuple(self.tree.nodes), elements, shapes, ties)
+        nodes, key_forms = tuple(self.tree.nodes), self.tree.key_forms()
+        self.layout: Layout = layout_of(nodes, key_forms, elements, shapes, ties)
 
     def pieces(self, indices: Iterable[int]) -> list[Piece]:
         """What to read those leaves from."""

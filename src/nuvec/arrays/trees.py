@@ -1,6 +1,7 @@
 """Dicts, lists and tuples of arrays: taking one apart, and building one like it."""
 
 import copy
+import enum
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
@@ -8,15 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nuvec import arrays
+from nuvec.arrays import serialization
 from nuvec.arrays.conversion import MAX_DEPTH
 
 MAX_NODES = 1 << 20
 CONTAINERS = (dict, list, tuple)
-_SIMPLE_KEYS = frozenset((str, int, bytes))
+_SIMPLE_KEYS = frozenset((str, int, bytes))  # Like an enum's, equal ones of one class are alike.
 
 # A tree's structure is its nodes, each before its children. A node is `None`, ARRAY, or for a
-# container its class and length, and for a dict its keys and what tells them from equal ones of
-# other classes, since 1 == True and (1,) == (1.0,).
+# container its class and length, and for a dict its keys and their classes, since 1 == True.
 ARRAY = "array"
 Node: TypeAlias = tuple[type, int, tuple[Any, ...], tuple[Any, ...]] | str | None
 
@@ -24,17 +25,22 @@ Node: TypeAlias = tuple[type, int, tuple[Any, ...], tuple[Any, ...]] | str | Non
 class Tree:
     """A snapshot of a tree, whose containers may change once the call has been made."""
 
-    __slots__ = ("_name", "_open", "_prototypes", "_uncounted", "leaves", "nodes")
+    __slots__ = ("_keys", "_name", "_open", "_prototypes", "_uncounted", "leaves", "nodes")
 
     def __init__(self, root: object, name: str) -> None:
         """Raises `TypeError` or `ValueError`, in which the tree is called `name`."""
         self.nodes: list[Node] = []
         self.leaves: list[Any] = []  # the arrays
         self._prototypes: list[Any] = []  # one for each container of a subclass of dict or list
+        self._keys: list[tuple[Any, ...]] = []  # of each dict that has one that is not simple
         self._name = name
         self._uncounted = 1 << 14  # past so many nodes, all are counted before the walk goes on
         self._open: dict[int, Any] = {}  # by id, the containers that the walk is inside
         self._add(root)
+
+    def key_forms(self) -> bytes:
+        """Tells apart the keys that `nodes` does not, since (1,) == (1.0,)."""
+        return serialization.encode_body(self._keys, "this tree")[0] if self._keys else b""
 
     def like(self, leaves: Iterable[Any]) -> Any:
         """A tree with the same containers, and these in place of its arrays. Works once."""
@@ -60,9 +66,11 @@ class Tree:
                 raise ValueError(f"{self._name} is over the limit of {limit}")
         self._open[id(container)] = container
         keys = tuple(container) if isinstance(container, dict) else ()
-        classes: tuple[Any, ...] = tuple(map(type, keys))
-        if not _SIMPLE_KEYS.issuperset(classes):
-            classes += (repr(keys),)
+        classes = tuple(map(type, keys))
+        if not _SIMPLE_KEYS.issuperset(classes) and not all(
+            issubclass(each, enum.Enum) for each in set(classes) - _SIMPLE_KEYS
+        ):
+            self._keys.append(keys)
         nodes.append((kind, len(container), keys, classes))
         if kind not in CONTAINERS and not isinstance(container, tuple):
             self._prototypes.append(_writable_copy(container))
