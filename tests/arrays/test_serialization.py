@@ -85,6 +85,20 @@ def test_what_msgspec_converts_is_converted_the_same_way():
     assert repr(arrived(scalars)) == "[1, 0.5, True, 'a', 2.0]"
 
 
+def test_a_time_in_the_hour_that_repeats_keeps_its_fold():
+    moment = dt.datetime(2026, 11, 1, 1, 30, 0, 5, fold=1)
+    for value in (moment, moment.time()):
+        kind = type(value)
+        assert repr(to_type(arrived({value: [value]}), dict[kind, list[kind]])) == repr(
+            {value: [value]}
+        )
+
+
+def test_a_timestamp_extension_keeps_its_nanoseconds():
+    stamp = Ext(-1, (123_456_789 << 34 | 5).to_bytes(8))
+    assert arrived([stamp]) == [stamp]
+
+
 def test_an_ordered_dict_keeps_its_order():
     ordered = collections.OrderedDict(a=1, b=2)
     ordered.move_to_end("a")

@@ -24,6 +24,7 @@ MAX_VALUES = 1 << 28
 
 _NUMBERS = frozenset((type(None), bool, int, float))
 _CONTAINERS = frozenset((list, tuple, dict))
+_TIMES = (datetime.datetime, datetime.time)
 _LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
 
 # How far `is_plain` looks. It counts a shared part every time, so it has to stop early.
@@ -38,7 +39,7 @@ class BigInt(int):
 
 
 class Boxed:
-    """An array, or a MessagePack extension of the caller's, for the encoder's hook."""
+    """For the encoder's hook: an array, an extension of the caller's, or a time with `fold`."""
 
     __slots__ = ("value",)
 
@@ -152,6 +153,8 @@ class _Converter:
     def _hashable(self, converted: Any, key: object) -> Any:
         if isinstance(converted, list | tuple):
             return tuple(self._hashable(item, key) for item in converted)
+        if isinstance(converted, Boxed) and isinstance(converted.value, _TIMES):
+            return converted
         if isinstance(converted, dict | msgspec.Struct | Boxed):
             if _is_array_like(converted):
                 return self._hashable(self.value(msgspec.to_builtins(converted), 0), key)
@@ -191,7 +194,7 @@ class _Converter:
             return value
         if isinstance(value, msgspec.msgpack.Ext):
             self.size += memoryview(value.data).nbytes
-            return self._round_trip(value) if value.code == -1 else Boxed(value)  # -1 is a time
+            return Boxed(value)
         if isinstance(value, datetime.time) and value.tzinfo:
             offset = value.utcoffset()
             if offset is None or offset % datetime.timedelta(minutes=1):
@@ -199,6 +202,9 @@ class _Converter:
                     f"cannot send {self._subject}: {value!r} would lose its time zone, which is no "
                     "fixed number of minutes. Pass a datetime."
                 )
+        # `datetime.now()` sets it in the hour that repeats, so a refusal would strike once a year.
+        if kind in _TIMES and value.fold and not value.tzinfo:
+            return Boxed(value)
         if isinstance(value, np.generic):
             if value.dtype.kind in "mM":
                 raise TypeError(

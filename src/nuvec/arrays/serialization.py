@@ -5,10 +5,12 @@ An object with no array is one MessagePack value, its *body*. One with arrays is
     0xC1 | the body's length, in 8 bytes | the body | each array, from a multiple of 16 on
 
 In a body, extension 78 holds one letter and then: for `i`, an integer in little-endian two's
-complement; for `a`, the library and description of the next array, as `torch float32[2, 3]`; and
-for `x`, the data of an extension 78 that the caller had in the object.
+complement; for `a`, the library and description of the next array, as `torch float32[2, 3]`; for
+`d` and `t`, a naive `datetime` or `time` whose `fold` is 1, in ISO 8601; and for `x` and `y`, the
+data of an extension 78 or -1 that the caller had in the object.
 """
 
+import datetime
 import struct
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +27,9 @@ from nuvec.wire import calls
 from nuvec.wire.frames import MAX_ARRAY, ProtocolError
 
 _EXTENSION = 78
+_ESCAPED = {b"x": _EXTENSION, b"y": -1}  # msgspec would round -1 to a `datetime`.
+_FOLDED: dict[bytes, Any] = {b"d": datetime.datetime, b"t": datetime.time}
+_LETTERS = {meaning: letter for letter, meaning in (_ESCAPED | _FOLDED).items()}
 _HAS_ARRAYS = 0xC1  # the one byte that starts no MessagePack value
 _HEAD = struct.Struct("<BQ")
 _ALIGNMENT = 16
@@ -129,7 +134,10 @@ def _to_extension(found: list[Any], value: conversion.BigInt | conversion.Boxed)
         digits = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
         return Ext(_EXTENSION, b"i" + digits)
     if isinstance(inner := value.value, Ext):
-        return Ext(_EXTENSION, b"x" + bytes(inner.data)) if inner.code == _EXTENSION else inner
+        letter = _LETTERS.get(inner.code)
+        return Ext(_EXTENSION, letter + bytes(inner.data)) if letter else inner
+    if letter := _LETTERS.get(type(inner)):
+        return Ext(_EXTENSION, letter + inner.isoformat().encode())
     dtype, shape, kind = arrays.like(inner)
     found.append(inner)
     return Ext(_EXTENSION, f"a{kind.name} {calls.describe(dtype, shape)}".encode())
@@ -144,8 +152,10 @@ def _from_extension(next_array: Callable[[str], Any], code: int, data: memoryvie
         return int.from_bytes(rest, "little", signed=True)
     if letter == b"a":
         return next_array(rest.decode("ascii"))
-    if letter == b"x":
-        return Ext(code, rest)
+    if letter in _ESCAPED:
+        return Ext(_ESCAPED[letter], rest)
+    if letter in _FOLDED:
+        return _FOLDED[letter].fromisoformat(rest.decode("ascii")).replace(fold=1)
     raise ProtocolError("an extension of an unknown kind")
 
 
