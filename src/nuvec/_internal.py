@@ -4,6 +4,7 @@ Not for users: any release may change it.
 """
 
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 from nuvec import ring
@@ -141,10 +142,17 @@ def start_closing(group: Group) -> None:
 
 @may_block
 async def init_on(
-    listener: socket.socket, hosts: list[list[Address]], rank: int, options: Options
+    listener: socket.socket,
+    hosts: list[list[Address]],
+    rank: int,
+    options: Options,
+    members: Sequence[int] = (),
 ) -> Group:
-    """As `init_with`, for a rank that is listening already. The group takes the socket."""
-    return await formed(ring.form(RingSetup(hosts, rank), options, [listener]))
+    """As `init_with`, for a rank that is listening already. The group takes the socket.
+
+    If it is a part of a job, `members` has the job's number for each rank.
+    """
+    return await formed(ring.form(RingSetup(hosts, rank), options, [listener], members))
 
 
 def allow_overlap(group: Group) -> None:

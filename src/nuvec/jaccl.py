@@ -269,7 +269,7 @@ async def _form(
         if len(cables) < setup.size - 1:
             network = await with_direct_links(star, options, deadline)
         if attempt:
-            healing.number_in_job(network, attempt)
+            healing.number_in_job(network, attempt.view.members)
         elif listener is None:  # Otherwise no variable names the port.
             await status_port.serve(network, star.met_at, options)
         return assemble.on_cables(network, options, cables, mesh=shape == "mesh")

@@ -62,8 +62,12 @@ async def form(
     setup: RingSetup | RendezvousSetup,
     options: Options,
     listeners: list[socket.socket] | None = None,
+    members: Sequence[int] = (),
 ) -> Group:
-    """On the service loop. `listeners` are bound sockets to use for this rank's addresses."""
+    """On the service loop. `listeners` are bound sockets to use for this rank's addresses.
+
+    If the group is a part of a job, `members` has the job's number for each rank.
+    """
     healing.check_min_size(options, setup.size)
     if setup.size == 1:
         await warn_of_missing_brackets(setup)
@@ -77,6 +81,8 @@ async def form(
     else:
         form_links = form_mlx_ring if options.wire == "mlx" else form_ring
         network = await form_links(setup.hosts, setup.rank, options, listeners=listeners)
+    if members:
+        healing.number_in_job(network, members)
     return Group(assemble.on_ring(network, options))
 
 
@@ -84,5 +90,5 @@ async def _form_view(options: Options, attempt: Attempt) -> Scope:
     if len(attempt.hosts) == 1:
         return assemble.alone(options, Backend.RING)
     network = await form_ring(attempt.hosts, attempt.rank, options, loan=attempt.loan)
-    healing.number_in_job(network, attempt)
+    healing.number_in_job(network, attempt.view.members)
     return assemble.on_ring(network, options)

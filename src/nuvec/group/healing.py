@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from nuvec.bootstrap.directory import known_addresses
@@ -88,9 +88,9 @@ async def vacate(setup: Setup, keep_for: Options | None = None) -> Member | None
     return None
 
 
-def number_in_job(network: Network, attempt: Attempt) -> None:
+def number_in_job(network: Network, members: Sequence[int]) -> None:
     """For the trace, and for messages, which number the ranks as the group does."""
-    network.job_ranks = attempt.view.members
+    network.job_ranks = tuple(members)
     network.addresses = [
         address if rank == in_job else f"rank {in_job} of the job, {address}"
         for rank, (in_job, address) in enumerate(

@@ -52,7 +52,7 @@ def form(request: Any) -> Formed:
             return _from_the_job(request.group_id, options, seconds)
     ring.check(options)
     listener, hosts = swap_addresses(request.store, rank, size, seconds, options)
-    group = nuvec.wait(init_on(listener, hosts, rank, options))
+    group = nuvec.wait(init_on(listener, hosts, rank, options, members))
     return Formed(group, group, options)
 
 

@@ -10,11 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 
 import nuvec
+from nuvec.cli.trace import recordings
 from nuvec.config.addresses import Address
 from nuvec.engines.emulator import Cluster
+from nuvec.runtime import tracing
 from nuvec.torch.store import (
     Place,
     _advertising,
@@ -149,6 +152,24 @@ def beside_nuvec():
     if (pair := dist.new_group([0, 2])) != dist.GroupMember.NON_GROUP_MEMBER:
         dist.barrier(pair)
     return group.backend, int(nuvec.wait(group.all_sum(np.array(1)))), ranks.sum_ranks()
+
+
+def sum_over(members):
+    if (group := dist.new_group(members)) != dist.GroupMember.NON_GROUP_MEMBER:
+        dist.all_reduce(torch.ones(7), group=group)
+
+
+async def test_a_subgroup_is_traced_under_the_jobs_numbers(start, tmp_path):
+    job = await start(3, trace=tmp_path / "trace")
+    await job.run(sum_over, [1, 2])
+    await job.run(ranks.destroy)
+    await job.run(tracing.wait_for_writers)
+    traced = [
+        each.header.rank
+        for each in recordings.read(tmp_path / "trace")
+        if any(b"[7]" in call.call for call in each.calls.values())
+    ]
+    assert sorted(traced) == [1, 2]
 
 
 async def test_nuvecs_variables_choose_jaccl(start, tmp_path, ports):
