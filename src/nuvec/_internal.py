@@ -65,7 +65,8 @@ __all__ = [  # noqa: RUF022
     # For adapters: calls from native code
     "NativeSequence", "is_same", "is_stopped", "leave", "sequence_for", "untagged",
     # For adapters: a call of many steps, made by a thread
-    "Defaults", "in_own_thread", "is_aborted", "is_view", "op_timeout_of", "wait",
+    "Defaults", "in_own_thread", "is_aborted", "is_view", "op_timeout_of", "show_disk_wait",
+    "wait",
     # For diagnosis
     "RankStatus", "Status", "address_of", "members_of", "status_at",
     # For fault injection, through the methods of `Session` under that heading
@@ -177,6 +178,17 @@ def is_aborted(view: Group) -> bool:
     """Whether its block has been aborted, so that any call on it raises."""
     block = scope_of(view).block
     return bool(block and block.cause)
+
+
+def show_disk_wait(view: Group, call: tuple[str, str] | None) -> None:
+    """Have the status say that a call, by its name and text, uses its disk from now; or no more."""
+    scope = scope_of(view)
+    assert scope.tag is not None
+    session, waits = scope.session, scope.communicator.disk_waits
+    if call:
+        session.do(waits.__setitem__, scope.tag, (*call, session.host.now()))
+    else:
+        session.do(waits.pop, scope.tag, None)
 
 
 def is_same(one: Group, other: Group) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import os
 import threading
 
 import numpy as np
@@ -11,6 +12,7 @@ import trio
 import nuvec
 from nuvec.files import broadcast, peers
 from nuvec.files.staging import Staging
+from nuvec.protocol import diagnosis
 from nuvec.testing.job import Job
 from tests.support.clusters import NATIVE, Ranks, running
 from tests.support.folders import noise, read, sharing, write
@@ -122,6 +124,30 @@ async def test_a_second_broadcast_to_a_path_waits_for_the_first(paths, pause, mo
         pause.resume.set()
         assert [each.bytes_received for each in await first + await second] == [0, 100_502, 0, 0]
     assert read(paths[1]) == MODEL
+
+
+async def test_the_status_shows_a_disk_that_stalls_every_rank_at_once(ranks, paths, monkeypatch):
+    """As a network disk does. No rank then waits for another."""
+    for path in paths[:3]:
+        write(path, MODEL)
+    stalled, resume = set(), threading.Event()
+
+    def readv(*arguments, real=os.readv):
+        stalled.add(threading.get_ident())
+        resume.wait(60)
+        return real(*arguments)
+
+    monkeypatch.setattr(os, "readv", readv)
+    monkeypatch.setattr(diagnosis, "STALL_SECONDS", 0)
+    copying = asyncio.ensure_future(ranks.each(sharing(paths)))
+    await until(lambda: len(stalled) == 3)
+    status = await ranks[1].status()
+    resume.set()
+    await copying
+    assert not status["well"] and "wait for their disks" in status["summary"]
+    for path, each in zip(paths, status["ranks"], strict=False):
+        assert [call["description"] for call in each["calls"]] == [f"files.broadcast of '{path}'"]
+    assert not any(each["calls"] for each in (await ranks[1].status())["ranks"])
 
 
 async def test_ranks_that_name_different_roots_change_nothing(ranks, paths):

@@ -9,6 +9,7 @@
 """
 
 import math
+import os
 import secrets
 import threading
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from nuvec._internal import (
     is_aborted,
     is_view,
     op_timeout_of,
+    show_disk_wait,
     wait,
     waitable_of,
 )
@@ -72,12 +74,19 @@ def agreed_tag(introductions: list[Introduction]) -> str:
 
 
 class Peers:
-    """Its steps have no timeout, since a rank may rightly read its disk for minutes."""
+    """Its steps have no timeout, since a rank may rightly read its disk for minutes.
 
-    def __init__(self, view: Group, caller: Group, cancelled: threading.Event) -> None:
+    So the status shows the time since its last `check` or `wait`, as a wait for the disk.
+    """
+
+    def __init__(self, view: Group, caller: Group, cancelled: threading.Event, path: bytes) -> None:
         """`view` has the broadcast's own tag, and `caller` is the group or view that was given."""
         self.view, self._caller, self._cancelled = view, caller, cancelled
         self._fault: Fault | None = None
+        self._shown = "files.broadcast", f"files.broadcast of {os.fsdecode(path)!r}"
+
+    def close(self) -> None:
+        show_disk_wait(self.view, None)
 
     def meet(self, introductions: list[Introduction]) -> None:
         """The introductions may have timed out on one rank just as they ended well on this one."""
@@ -86,6 +95,7 @@ class Peers:
 
     def check(self) -> None:
         """For long work between calls. Raises if the broadcast has ended, here or elsewhere."""
+        show_disk_wait(self.view, self._shown)
         self.check_caller()
         if error := self.view.health().error:
             raise error
@@ -100,12 +110,14 @@ class Peers:
 
     def wait(self, call: Started[T]) -> T:
         waitable = waitable_of(call)
+        show_disk_wait(self.view, None)
         try:
             while not (waitable.poll() or block_for(waitable.arm, _POLL_SECONDS)):
                 self.check_caller()
         except BaseException:
             call.close()
             raise
+        show_disk_wait(self.view, self._shown)
         return wait(call)
 
     def attempt(self, work: Callable[[], T]) -> T | None:

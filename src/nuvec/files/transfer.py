@@ -56,12 +56,14 @@ def transfer(
     tag = agreed_tag(introductions)
     failure: NuvecError
     with untagged(group).tagged(tag) as view:
-        peers = Peers(view, group, cancelled)
+        peers = Peers(view, group, cancelled, path)
         try:
             peers.meet(introductions)
             return _Transfer(peers, path, root, progress).run(tag)
         except (FileError, PeerLostError, GroupClosedError) as error:
             failure = error  # Every rank is about to learn of it, and an abort could come first.
+        finally:
+            peers.close()
     raise failure
 
 

@@ -89,6 +89,8 @@ class Communicator:
         # The topic, position, start and end of the latest collectives among those.
         self.arrivals: deque[tuple[bytes, int, float, float]] = deque(maxlen=REMEMBERED_ARRIVALS)
         self.late: set[Request] = set()  # see `postpone`
+        # Per tag, a call of many steps that is using its disk: its name, its text, and since when.
+        self.disk_waits: dict[Tag, tuple[str, str, float]] = {}
         self.recipes: Any = None  # the runtime's, for the calls that an engine makes alone
         self._outbox, self._job = outbox, job
 

@@ -1,7 +1,8 @@
 """What the ranks' snapshots add up to.
 
 1. A collective waits for the members that have not made it, or that do not answer. A receive waits
-   for its sender, and a send that does not fit the window for its receiver.
+   for its sender, and a send that does not fit the window for its receiver. A broadcast of files
+   may also wait for its own disk.
 2. A wait of `STALL_SECONDS` is a stall. It is held up by the ranks at the end of the chain of such
    waits. If that is a circle, collectives count first, since a receive may be a background task's.
 3. A job is well if every rank answers, has a healthy group, and is in no stall or left out.
@@ -82,7 +83,7 @@ def diagnose(survey: Survey, forming: Collection[int] = ()) -> Status:
     for receiver, messages in _unclaimed(snapshots):
         ranks[receiver]["unclaimed"].append(messages)
     culprits, stall = _stall(sorted(waits, key=lambda wait: -wait.call.age), ranks)
-    sentences = [*_troubles(ranks), *stall, *_backlogs(ranks)]
+    sentences = [*_troubles(ranks), *stall, *_disks(snapshots, ranks), *_backlogs(ranks)]
     if those := survey.left_out:
         names = name_ranks(those, [""] * (max(those) + 1))
         sentences.append(f"The group goes on without {names} of the job.")
@@ -189,6 +190,19 @@ def _stall(waits: list[_Wait], ranks: list[RankStatus]) -> tuple[list[int], list
         each = "; ".join(_waited([rank], calls[rank]) for rank in circle[:4])
         return circle, [f"{_subject(circle, ranks)} wait for each other: {each}."]
     return [], []
+
+
+def _disks(snapshots: dict[int, Snapshot], ranks: list[RankStatus]) -> Iterator[str]:
+    stalls = {
+        rank: call
+        for rank, snapshot in snapshots.items()
+        for part in snapshot.parts.values()
+        for call in part.calls
+        if call.kind == "disk" and call.age >= STALL_SECONDS
+    }
+    for rank, call in list(stalls.items())[:1]:
+        verb = "waits for its disk" if len(stalls) == 1 else "wait for their disks"
+        yield f"{_subject(list(stalls), ranks)} {verb}: {_waited([rank], call)}."
 
 
 def _backlogs(ranks: list[RankStatus]) -> Iterator[str]:

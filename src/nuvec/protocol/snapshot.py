@@ -77,7 +77,10 @@ def _part(
         (_key(topic, position), now - started, now - ended)
         for topic, position, started, ended in (communicator.arrivals if with_arrivals else ())
     ]
-    call_count = len(requests)
+    for tag, (name, text, since) in communicator.disk_waits.items():
+        text = _text(text, _MAX_ERROR_LENGTH)
+        calls.append(Call(name, text, _tag(tag), now - since, "disk", None, b"", 0))
+    call_count = len(requests) + len(communicator.disk_waits)
     if native:
         tag_id = frames.sequence_id(communicator.context)
         counts[tag_id] = native.collectives

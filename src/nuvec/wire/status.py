@@ -27,7 +27,7 @@ class Call(_Record, frozen=True):
     tag: str | int | None
     age: float
     # "full" is a send that does not fit the window, and "idle" a wait that is no sign of trouble.
-    kind: Literal["collective", "send", "full", "receive", "idle"]
+    kind: Literal["collective", "send", "full", "receive", "idle", "disk"]
     peer: int | None
     tag_id: bytes
     position: int  # of a collective, as on the wire
