@@ -52,5 +52,8 @@ def synchronize(stream: Any, /) -> None:
 def finish_own() -> None:
     """Wait for this thread's queued calls, whose errors `synchronize` then does not raise."""
 
+def has_unfinished() -> bool:
+    """Whether any thread has queued a call that has not ended."""
+
 def finish_all() -> None:
     """Wait for the queued calls of all threads but daemons."""

@@ -15,23 +15,23 @@ from tests.support.values import eventually
 async def nothing(group): ...
 
 
-@pytest.mark.parametrize(("backend", "size", "lost"), [("ring", 5, 3), ("jaccl", 3, 1)])
+@pytest.mark.parametrize(("backend", "size", "lost"), [("ring", 5, (1, 3)), ("jaccl", 3, (1,))])
 async def test_workers_that_wait_for_a_lost_rank_end(monkeypatch, backend, size, lost):
     monkeypatch.setattr(member, "_FAREWELL_SECONDS", 1.0)
-    services = {}
+    services, is_up = {}, asyncio.Event()
 
     async def application(group):
         service = services[group.rank] = Service(nothing)
-        if group.rank == lost:
+        if group.rank in lost:
             work = asyncio.create_task(service.work())
-            await eventually(
-                lambda: len(services) == size and all(s.health() for s in services.values())
-            )
+            await is_up.wait()
             testing.kill(group)
             return work.cancel()
         if group.rank:
             return await service.work()
         async with service:
+            await eventually(lambda: all(each.health() for each in services.values()))
+            is_up.set()
             await eventually(lambda: not service.health())
 
     await testing.run(application, size, backend=backend)

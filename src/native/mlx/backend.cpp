@@ -144,6 +144,7 @@ void Backend::queue(nv_call_kind kind, const ArrayDesc *input, const ArrayDesc *
     task->turn = task->lane->queued++;
     task->lane->latest = outcome;
     outcome->unfinished++;
+    shared.unfinished++;
     shared.owed += outcome->is_owed;
 }
 
@@ -197,6 +198,7 @@ void Backend::end(Task &task, const char *error) {
     Lock lock(shared.mutex);
     if (error) outcome.fail(error);
     outcome.unfinished--;
+    shared.unfinished--;
     shared.owed -= outcome.is_owed;
     task.lane->ended++;
     shared.changed.notify_all();

@@ -297,4 +297,9 @@ PyObject *finish_all(PyObject *, PyObject *) {
     Py_RETURN_NONE;
 }
 
+PyObject *has_unfinished(PyObject *, PyObject *) {
+    Lock lock(shared.mutex);
+    return PyBool_FromLong(shared.unfinished);
+}
+
 }  // namespace nuvec::mlx

@@ -77,6 +77,7 @@ PyMethodDef methods[] = {
     {"synchronize", method<synchronize_stream>, METH_O, nullptr},
     {"finish_own", method<finish_own>, METH_NOARGS, nullptr},
     {"finish_all", method<finish_all>, METH_NOARGS, nullptr},
+    {"has_unfinished", method<has_unfinished>, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };
 

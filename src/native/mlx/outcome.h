@@ -19,7 +19,8 @@ namespace nuvec::mlx {
 struct Shared {
     std::mutex mutex;                 // owns the rest, each Outcome, each Thread and each Lane
     std::condition_variable changed;  // a call has ended
-    int owed = 0;                     // the unfinished calls that an exit waits for
+    int unfinished = 0;               // the calls that have been queued and have not ended
+    int owed = 0;                     // those of them that an exit waits for
     std::vector<int> released;        // the numbers of the groups that MLX has let go of
 };
 

@@ -36,6 +36,7 @@ PyObject *settle(PyObject *, PyObject *tree);
 PyObject *synchronize_stream(PyObject *, PyObject *stream);
 PyObject *finish_own(PyObject *, PyObject *);
 PyObject *finish_all(PyObject *, PyObject *);
+PyObject *has_unfinished(PyObject *, PyObject *);
 
 // interception.cpp
 PyObject *intercept(PyObject *, PyObject *arguments);

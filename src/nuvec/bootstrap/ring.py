@@ -1,5 +1,6 @@
 """Forming a ring: each rank accepts the one before it and dials the one after."""
 
+import contextlib
 import dataclasses
 import socket
 from collections.abc import Sequence
@@ -11,14 +12,14 @@ from nuvec.bootstrap.exchange import StatusExchange
 from nuvec.bootstrap.forming import Forming, Loan, new_listener, new_terms, with_id
 from nuvec.config.addresses import Address
 from nuvec.config.options import Options
-from nuvec.errors import ConfigError
+from nuvec.errors import ConfigError, NuvecError
 from nuvec.net import loopback, sockets
 from nuvec.net.dialler import Dialler
 from nuvec.net.listener import Handlers
 from nuvec.net.network import Link, Network
 from nuvec.net.pending import PendingLink
 from nuvec.wire.forming import LEFT, RIGHT, RingForming, Status
-from nuvec.wire.handshake import Purpose, Terms, Verdict
+from nuvec.wire.handshake import ENDING, Purpose, Terms, Verdict
 
 
 async def form_ring(
@@ -94,11 +95,23 @@ class _Ring(Forming[Network]):
         peers = [address for host in self._hosts if host is not own for address in host]
         await loopback.check_job([*own, *peers], self._options)
         await self._listener.open(own, peers)
+        if self._terms.instance == ENDING:  # A rank may have lost both its neighbours.
+            for peer, host in enumerate(self._hosts):
+                if peer != self._terms.rank and len(host) == len(own) and host[0].port:
+                    self._tasks.start_soon(self._tell_of_the_end, peer)
+            return
         for pause in sockets.backoff():
             pending = await self._dialler.dial(self._hosts[self._right])
             if pending is not None:
                 await self._start(RIGHT, pending).closed.wait()
             await anyio.sleep(pause)
+
+    async def _tell_of_the_end(self, peer: int) -> None:
+        dialler = Dialler(self._terms, self._options, peer)
+        with contextlib.suppress(NuvecError):
+            for pause in sockets.backoff():
+                await dialler.dial(self._hosts[peer])
+                await anyio.sleep(pause)
 
     def _admit(self, caller: Terms) -> Verdict:
         if caller.rank != self._left:

@@ -15,7 +15,6 @@ import contextvars
 import inspect
 import logging
 import math
-import sys
 import traceback
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -315,8 +314,7 @@ class Batches:
             args, sequence.kwargs = wait(unpack(arguments, blocks.view))
             sequence.args = tuple(args)
         self._call(blocks, step, list(self.batch))
-        changes = bool(scheduler and scheduler.will_change(self.batch))
-        changes = wait(blocks.close(changes, _flush_mlx if has_native_calls(self.group) else None))
+        changes = wait(blocks.close(bool(scheduler and scheduler.will_change(self.batch))))
         if scheduler:
             scheduler.on_step(self.batch)
         else:
@@ -344,12 +342,6 @@ class Batches:
             every = [Failure(*each) for each in gathered]
             self._scheduler.on_failed_step(partial(failures.to_error, "the step", every, error))
         return True
-
-
-def _flush_mlx() -> None:
-    """Wait for the calls that `mx.async_eval` has queued. `mx.synchronize` would hold the GIL."""
-    if mx := sys.modules.get("mlx.core"):
-        mx.eval(mx.add(0, 0, stream=mx.default_stream(mx.cpu)))
 
 
 def check_blocking(name: str, function: object) -> None:

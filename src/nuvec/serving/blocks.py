@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import enum
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,18 +15,15 @@ from nuvec._internal import (
     Scope,
     Tag,
     abort_plain_calls,
-    block_for,
     current_activity,
     may_block,
     message_balance,
     scope_of,
     splits_of,
-    waitable_of,
 )
 from nuvec.serving.failures import ReturnedEarly
 
 _NO_BALANCE = np.iinfo(np.int64).min
-_FLUSH_AFTER_SECONDS = 0.5
 
 
 class Stopped(Exception):
@@ -101,23 +97,16 @@ class Blocks(Watched):
         del self._views[1:]  # These kept its split groups open.
 
     @may_block
-    async def close(self, flag: bool = False, flush: Callable[[], object] | None = None) -> bool:
-        """Leave, once the user's code has returned on every rank. Gives whether any set `flag`.
-
-        `flush` waits for calls that this thread has queued but not made yet. Until then, a rank
-        that waits for one of those does not wait in vain.
-        """
+    async def close(self, flag: bool = False) -> bool:
+        """Leave, once the user's code has returned on every rank. Gives whether any set `flag`."""
         view = self.view
         # The shape is unlike any of the user's, so that it cannot pair with a call of theirs.
         mine = np.empty((view.size + 1, 1, 1, 1, 1, 1, 1), np.int64)
         mine.fill(_NO_BALANCE)
         mine[view.rank], mine[-1] = sum(map(message_balance, self._views)), flag
-        closing = view.all_max(mine, out=mine, timeout=math.inf)  # `watch.py` bounds this wait.
-        if flush and not (started := waitable_of(closing)).poll():
-            block_for(started.arm, _FLUSH_AFTER_SECONDS) or flush()
         self.state = State.RETURNED
         try:
-            await closing
+            await view.all_max(mine, out=mine, timeout=math.inf)  # `watch.py` bounds this.
         except MismatchError as error:
             raise ReturnedEarly from error
         *balances, flagged = mine.ravel().tolist()

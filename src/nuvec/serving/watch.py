@@ -230,7 +230,7 @@ async def find_stranded(group: Group, finished: Callable[[], int | None]) -> tup
     while True:
         await asyncio.sleep(STUCK_SECONDS / 2)
         before, number = number, finished() if has_native_calls(group) else None
-        if number is None or number != before:
+        if number is None or number != before or _has_queued_calls():
             silent_for = 0.0
             continue
         ranks = (await group.status())["ranks"]
@@ -245,5 +245,12 @@ async def find_stranded(group: Group, finished: Callable[[], int | None]) -> tup
         silent_for = silent_for + STUCK_SECONDS if silent else 0.0
         if silent_for >= session_of(group).options.timeout:
             causes.append(f"rank {silent[0]} holds the GIL, as some of MLX's waits do")
-        if causes and finished() == number:
+        if causes and finished() == number and not _has_queued_calls():
             return number, Failure.found(group.rank, f"{RETURNED_EARLY}: {causes[0]}")
+
+
+def _has_queued_calls() -> bool:
+    """After `mx.async_eval`, a rank may yet make a call although its own code has ended."""
+    from nuvec import _mlx
+
+    return _mlx.has_unfinished()
