@@ -144,13 +144,6 @@ async def looked_at(served, times=15):
     await eventually(lambda: watch._now > until)
 
 
-async def slowly(served, go, *args):
-    request = asyncio.create_task(served.call(*args))
-    await looked_at(served)
-    go.set()
-    return await request
-
-
 async def test_a_slow_step_is_not_stuck_in_calls_that_it_is_not_waiting_for():
     go, ahead = threading.Event(), []
 
@@ -167,13 +160,16 @@ async def test_a_slow_step_is_not_stuck_in_calls_that_it_is_not_waiting_for():
 
     async with unopened(NATIVE, 2, load, kind=BatchService) as served, served.front:
         background = asyncio.create_task(served.groups[1].recv_object(0))
-        assert await slowly(served, go, True) == await served.call(False) == ["done"]
+        request = asyncio.create_task(served.call(True))
+        await looked_at(served)
+        go.set()
+        assert await request == await served.call(False) == ["done"]
         background.cancel()
 
 
-@pytest.mark.parametrize("reason", ["own timeout", "listener", "later sender"])
+@pytest.mark.parametrize("reason", ["own timeout", "polls", "sleeps", "computes", "later sender"])
 async def test_a_handler_that_can_still_go_on_is_not_stuck(reason):
-    go = asyncio.Event()
+    go, wait_for_go = asyncio.Event(), threading.Event()
 
     async def send_later(group):
         await go.wait()
@@ -185,10 +181,17 @@ async def test_a_handler_that_can_still_go_on_is_not_stuck(reason):
         elif group.rank:
             timeout = 60 if reason == "own timeout" else None
             listener = asyncio.create_task(group.recv_like(X, 0, timeout=timeout))
+            if reason == "computes":
+                await run_sync(wait_for_go.wait, 30)
             while not go.is_set():
-                await (go.wait() if timeout else asyncio.sleep(0.005))
+                seconds = 0.3 if reason == "sleeps" else 0.005
+                await (go.wait() if timeout else asyncio.sleep(seconds))
             listener.cancel()
         return "done"
 
     async with serving(NATIVE, 2, handler) as served:
-        assert await slowly(served, go) == "done"
+        request = asyncio.create_task(served.call())
+        await looked_at(served)
+        go.set()
+        wait_for_go.set()
+        assert await request == "done"

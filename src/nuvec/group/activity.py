@@ -4,7 +4,7 @@ import contextvars
 import math
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nuvec.group.scope import Scope
 from nuvec.net import service
@@ -13,7 +13,7 @@ from nuvec.protocol.communicator import Communicator
 from nuvec.protocol.matching import Receive
 from nuvec.protocol.requests import ALL, Block, Request, Tag, label
 from nuvec.runtime.session import Session
-from nuvec.runtime.waiters import running_loop
+from nuvec.runtime.waiters import Waker, running_loop, wakes_this_loop
 
 # What the descriptions of native code's calls start with, here and in the job's status.
 NATIVE = "MLX's"
@@ -34,6 +34,7 @@ class Calls(NamedTuple):
     made: int
     are_moving: bool  # a message is on its way in or out
     are_awaited: bool
+    are_awaited_elsewhere: bool  # than on the loop that asks
     endless: list[str]  # the descriptions of the awaited ones that have no timeout of their own
 
 
@@ -80,27 +81,28 @@ class Activity:
 
     def _calls(self, with_native: bool) -> Calls:
         driver, usual = self.scope.session.driver, (self.scope.default_timeout, math.inf)
-        made, are_moving, awaited, endless = self.made, False, False, set()
+        made, endless = self.made, set()
+        are_moving = awaited = elsewhere = False
         for communicator, request in self._in_flight():
             if isinstance(request, Receive):
                 inbox = driver.inboxes.get(request.topic)
                 are_moving |= bool(inbox and inbox.is_arriving)
             elif request.peer != ALL:
                 are_moving |= not communicator.requests.window.is_blocked(request)
-            if _is_awaited(request):
-                awaited = True
+            if waker := _waker_of(request):
+                awaited, elsewhere = True, elsewhere or not wakes_this_loop(waker)
                 if request.timeout in usual:
                     endless.add(request.describe())
         for native in driver.sequences.look().values() if with_native else ():
             made += native.collectives
             if native.waiting:
-                awaited = True
+                awaited = elsewhere = True
                 endless.add(NATIVE)
-        return Calls(made, are_moving, awaited, sorted(endless))
+        return Calls(made, are_moving, awaited, elsewhere, sorted(endless))
 
     def _end_awaited_calls(self) -> None:
         for communicator, request in self._in_flight():
-            if _is_awaited(request) and communicator.requests.is_live(request):
+            if _waker_of(request) and communicator.requests.is_live(request):
                 cause = causes.aborted(communicator.rank, label(request.tag), _ENDED)
                 if isinstance(request, Receive):
                     communicator.requests.end([request], cause)
@@ -180,5 +182,6 @@ def _requests_of(communicator: Communicator) -> Iterator[Request]:
             yield from mailbox.waiting
 
 
-def _is_awaited(request: Any) -> bool:
-    return not request.abandoned and getattr(request, "waker", None) is not None
+def _waker_of(request: Request) -> Waker | None:
+    """If somebody is waiting for it."""
+    return None if request.abandoned else getattr(request, "waker", None)

@@ -212,7 +212,7 @@ class Communicator:
             self.tagging.add(state, request.block, request)
         elif request.peer == ALL:
             state.count += 1
-        if not request.is_further_step:
+        if not (request.is_further_step or request.tag in self.uncounted):
             self.life.recent.append(
                 (request.signature, request.tag, request.number, request.position, request.peer)
             )

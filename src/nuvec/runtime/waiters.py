@@ -165,6 +165,10 @@ def on_service_loop(callback: Callable[[], object]) -> Waker:
     return _pipe_of(None).waker(callback)
 
 
+def wakes_this_loop(waker: Waker) -> bool:
+    return waker.pipe is _pipes.get(id(running_loop()))
+
+
 def current_task() -> object:
     """The running task, or the thread outside of any."""
     if loop := running_loop():

@@ -56,11 +56,13 @@ class Look(NamedTuple):
 class Watched(Activity):
     state = State.BUSY  # never `BLOCKED`, which only a look can tell
 
-    def look(self, with_native: bool = True) -> Look:
+    def look(self, with_native: bool = True, has_threads: bool = False) -> Look:
+        """With `has_threads`, it is blocked only if one of those is."""
         calls, state = self.calls(with_native), self.state
+        is_blocked = calls.are_awaited_elsewhere if has_threads else calls.are_awaited
         if calls.are_moving and state is not State.PAUSED:
             return Look(State.BUSY, calls.made)
-        if state is State.BUSY and calls.are_awaited:
+        if state is State.BUSY and is_blocked:
             is_alone = not (self.strays or self.is_shared or NATIVE in calls.endless)
             return Look(State.BLOCKED, calls.made, calls.endless, is_alone)
         return Look(state, calls.made if state is State.BUSY else 0)

@@ -155,10 +155,12 @@ class Requests:
         if not ((part := self._parts.get(number)) and part.task):
             return Look(State.RETURNED if number == LOAD else State.FAILED)
         threads.make_room(part.blocks, self._tasks.values())
-        look = part.blocks.look(with_native=len(self._tasks) == 1)
-        # A handler that has woken since is not blocked, though a task of its listens for a message.
+        look = part.blocks.look(
+            len(self._tasks) == 1, bool(part.blocks.threads or part.blocks.jobs)
+        )
+        # A handler that sleeps or has woken is not blocked, though a task of its waits in a call.
         before, part.awaited = part.awaited, getattr(part.task, "_fut_waiter", None)
-        if look.state == State.BLOCKED and before is not part.awaited:
+        if look.state == State.BLOCKED and (before is not part.awaited or _is_asleep(part.task)):
             return Look(State.BUSY, look.progress)
         return look._replace(is_alone=False)  # Any task that it has started may yet make a call.
 
@@ -312,6 +314,13 @@ class Requests:
         if self._admission and part.ticket:
             part.ticket.end(ending)
             self._admission.release(part.ticket)
+
+
+def _is_asleep(task: asyncio.Task[None]) -> bool:
+    inner: Any = task.get_coro()
+    while inner and getattr(inner, "cr_code", None) is not asyncio.sleep.__code__:
+        inner = getattr(inner, "cr_await", None)
+    return inner is not None
 
 
 async def _result_of(started: Any, streams: bool, emit: Emit) -> Any:

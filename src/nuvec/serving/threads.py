@@ -171,5 +171,5 @@ def make_room(request: Request, requests: Collection[Request]) -> None:
     """
     if not request.jobs or request.is_in_executor:
         return
-    if any(each.is_in_executor and each.calls(False).are_awaited for each in requests):
+    if any(each.is_in_executor and each.calls(False).are_awaited_elsewhere for each in requests):
         in_own_thread(next(iter(request.jobs)).run, "nuvec-run-sync")
