@@ -6,6 +6,8 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+_MOST_EVENTS = 200_000  # The longest runs have some 10,000.
+
 
 class Violation(Exception):
     """A promise was broken."""
@@ -29,7 +31,9 @@ class World:
     def run(self, until: float, is_done: Callable[[], bool] = lambda: False) -> None:
         events = self._events
         while events and events[0][0] <= until and not is_done():
-            time, _, event, arguments = heapq.heappop(events)
+            time, number, event, arguments = heapq.heappop(events)
+            if number > _MOST_EVENTS:
+                raise Violation("the ranks never fall quiet")
             self.now = max(self.now, time)
             event(*arguments)
         if not is_done():
