@@ -93,6 +93,7 @@ def message_balance(view: Group) -> int:
     return block.balance if block else 0
 
 
+@ctrl_c.protected
 def splits_of(group: Group) -> list[Group]:
     """The open groups that were split from this one, or from those."""
     scope = scope_of(group)
@@ -107,6 +108,7 @@ def tagged_like(view: Group, group: Group) -> Group:
     return Group(ours.in_block(theirs.tag, theirs.block)) if is_related else group
 
 
+@ctrl_c.protected
 def tagger_of(group: Group) -> Tagger:
     """From now on, the job's calls carry the tag of the `current_activity`."""
     session = session_of(group)

@@ -35,6 +35,7 @@ from nuvec.group import Group, assemble, healing
 from nuvec.group.forming import formed
 from nuvec.group.scope import Scope
 from nuvec.net import service, sockets
+from nuvec.runtime import ctrl_c
 from nuvec.runtime.blocking import may_block, this_thread
 from nuvec.runtime.call import Call, Pending, wait
 
@@ -105,6 +106,7 @@ def is_available() -> bool:
 
 
 @may_block
+@ctrl_c.protected_async
 async def init_with(
     config: Config, options: Options | None = None, *, all_gather: _AllGather | None = None
 ) -> Group:

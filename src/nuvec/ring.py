@@ -18,10 +18,12 @@ from nuvec.group import Group, assemble, healing
 from nuvec.group.forming import formed
 from nuvec.group.scope import Scope
 from nuvec.net import names
+from nuvec.runtime import ctrl_c
 from nuvec.runtime.blocking import may_block
 
 
 @may_block
+@ctrl_c.protected_async
 async def init_with(
     hosts: Sequence[Sequence[str]], rank: int, options: Options | None = None
 ) -> Group:

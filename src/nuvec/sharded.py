@@ -28,6 +28,7 @@ from nuvec._internal import (
     integer,
     is_blocking,
     may_block,
+    starts_call,
     sum_of_shares,
     tagged_like,
 )
@@ -226,6 +227,7 @@ class ShardedToAllLinear(_Linear):
             layer._counts = tuple(map(len, ranges))
         return layer
 
+    @starts_call
     def __call__(self, x: ArrayT, tag: Tag | None = None) -> Started[ArrayT]:
         """The sum over all ranks of `x @ weight.T`, plus the bias once.
 

@@ -7,27 +7,29 @@ import itertools
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 import trio
 
 import nuvec
-from nuvec import AbortedError, wait
+from nuvec import AbortedError, sharded, wait
 from nuvec.runtime import collector, ctrl_c
 from nuvec.runtime.call import waitable_of
+from nuvec.testing import faults
 from tests.support.clusters import NATIVE, STREAM, running
 
 ONE = np.ones(4)
 
 
 @contextlib.contextmanager
-def at_line(line, interrupt):
+def at_line(line, interrupt, skip=None):
     """Call `interrupt` at nuvec's n-th line in this task. Gives a list, for where that was."""
     lines, done, task = itertools.count(1), [], asyncio.current_task()
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(nuvec.__path__[0]):
+        if (file := frame.f_code.co_filename) == skip or not file.startswith(nuvec.__path__[0]):
             return None
         if event == "line" and asyncio.current_task() is task and next(lines) == line:
             done.append(repr(frame))
@@ -44,6 +46,10 @@ def at_line(line, interrupt):
 
 def press():
     signal.raise_signal(signal.SIGINT)
+
+
+def own_handler(number, frame):
+    raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
@@ -83,14 +89,21 @@ async def is_interrupted(line, step):
 
 
 @pytest.mark.parametrize("way", [blocking, awaited])
-@pytest.mark.parametrize("name", ["recv_array", "recv_object", "recv_any"])
-async def test_ctrl_c_at_any_line_of_a_receive_leaves_its_message(pair, way, name):
+@pytest.mark.parametrize(
+    ("name", "handler"),
+    [
+        ("recv_array", own_handler),
+        ("recv_object", signal.default_int_handler),
+        ("recv_any", signal.default_int_handler),
+    ],
+)
+async def test_ctrl_c_at_any_line_of_a_receive_leaves_its_message(pair, way, name, handler):
     receiver, sender = pair
     send = sender.send_object if name == "recv_object" else sender.send
     start = receiver.recv_any if name == "recv_any" else lambda: getattr(receiver, name)(1)
     for line in itertools.count(1, 3):
         wait(send(ONE * line, 0))
-        with handled_by(signal.default_int_handler):
+        with handled_by(handler):
             if not await is_interrupted(line, lambda: way(start)):
                 break
             assert wait(receiver.recv_any(timeout=20))[1][0] == line
@@ -119,6 +132,94 @@ async def test_ctrl_c_at_any_line_of_a_block_only_aborts_it(pair, way):
         assert x.tolist() == [99] * 4
     assert wait(theirs).tolist() == [2] * 4
     assert line > 100
+
+
+async def test_a_call_that_another_thread_has_started_is_protected_too(pair):
+    receiver, sender = pair
+    for line in itertools.count(20, 9):
+        wait(sender.send(ONE * line, 0))
+        call = await asyncio.to_thread(receiver.recv_array, 1)
+        with handled_by(signal.default_int_handler):
+            if not await is_interrupted(line, lambda call=call: call):
+                break
+            assert wait(receiver.recv_any(timeout=20))[1][0] == line
+    assert line > 60
+
+
+async def test_ctrl_c_in_a_layers_product_leaves_no_rank_waiting(pair):
+    def product(*_):
+        press()
+        return ONE
+
+    layers = [sharded.ShardedToAllLinear.from_full(np.eye(4), group=group) for group in pair]
+    layers[0]._product = product
+    with handled_by(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        layers[0](ONE[:2])
+    assert (await asyncio.wait_for(layers[1](ONE[:2]), 20)).tolist() == [1, 1, 2, 2]
+
+
+async def test_ctrl_c_at_any_line_of_a_fault_leaves_the_group_whole():
+    async with nuvec.testing.local_groups(2) as (receiver, sender):
+
+        async def delay():
+            faults.delay(receiver, 0)
+
+        for line in itertools.count(1, 3):
+            for _ in range(3):  # The last ones take the fast path, which the fault has to close.
+                wait(sender.send(ONE, 0))
+                wait(receiver.recv_array(1))
+            with handled_by(signal.default_int_handler):
+                if not await is_interrupted(line, delay):
+                    break
+        assert receiver.stats()["operations"]["recv"]["count"] == line + 2
+
+
+async def test_ctrl_c_at_any_line_of_an_async_method_gives_no_warning():
+    group = nuvec.Group.single()
+    for line in itertools.count(1):
+        with handled_by(signal.default_int_handler):
+            if not await is_interrupted(line, group.regroup):
+                break
+    assert line > 20
+
+
+@pytest.mark.parametrize("handler", [signal.default_int_handler, own_handler])
+def test_ctrl_c_is_not_lost_in_the_finalizer_of_a_dropped_call(handler, monkeypatch):
+    group = nuvec.Group.single()
+    with handled_by(handler), pytest.raises(KeyboardInterrupt):
+        call = group.all_sum(ONE)
+        monkeypatch.setattr(type(waitable_of(call)), "abandon", lambda _: press())
+        del call
+        time.sleep(20)
+
+
+async def test_a_handler_may_make_calls_of_its_own_during_a_blocking_wait(pair):
+    receiver, sender = pair
+    first = receiver.recv_array(1, timeout=20)
+
+    def when_asleep(call, step):
+        def run(waitable=waitable_of(call)):  # noqa: B008
+            while not waitable.waker:
+                time.sleep(0.001)
+            step()
+
+        (thread := threading.Thread(target=run)).start()
+        threads.append(thread)
+        return call
+
+    def send_both():
+        wait(sender.send(ONE, 0))
+        wait(sender.send(ONE * 2, 0, tag="t"))
+
+    def handler(number, frame):
+        results.append(wait(when_asleep(receiver.recv_array(1, tag="t"), send_both))[0])
+
+    results, threads, main = [], [], threading.get_ident()
+    with handled_by(handler):
+        wait(when_asleep(first, lambda: signal.pthread_kill(main, signal.SIGINT)))
+    for thread in threads:
+        thread.join()
+    assert results == [2]
 
 
 async def test_a_fast_receive_that_has_ended_gives_its_message_back():
@@ -217,6 +318,33 @@ def test_the_second_ctrl_c_under_asyncio_run_is_put_off_too():
     with handled_by(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         asyncio.run(main())
     assert seen == ["ended"] * 2
+
+
+def test_two_ctrl_cs_at_any_line_under_asyncio_run_lose_no_message():
+    async def main():
+        with at_line(line, lambda: (press(), press()), skip=ctrl_c.__file__) as done:
+            results.append(await receiver.recv_array(1))
+        return done
+
+    with NATIVE.job(2) as job, handled_by(signal.default_int_handler):
+        receiver, sender = asyncio.run(job.form())
+        for line in itertools.count(1, 5):
+            results = []
+            wait(sender.send(ONE * line, 0))
+            with contextlib.suppress(KeyboardInterrupt):
+                assert not asyncio.run(main())
+                break
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            assert (results or [wait(receiver.recv_array(1, timeout=20))])[0][0] == line
+    assert line > 20
+
+
+def test_trio_puts_its_handler_in_although_a_block_is_open():
+    async def main():
+        return signal.getsignal(signal.SIGINT).__module__
+
+    with handled_by(signal.default_int_handler), nuvec.Group.single().tagged("a"):
+        assert trio.run(main).startswith("trio")
 
 
 def test_another_thread_is_no_part_of_the_main_threads_call():

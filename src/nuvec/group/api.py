@@ -296,12 +296,14 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
     async def __aenter__(self) -> Self:
         return self
 
+    @ctrl_c.protected_async
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
     def __enter__(self) -> Self:
         return self
 
+    @ctrl_c.protected
     def __exit__(self, *exc_info: object) -> None:
         wait(self.aclose())
 

@@ -10,6 +10,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Coroutine, Generator
 from operator import attrgetter
+from signal import default_int_handler
 from types import CoroutineType, FrameType
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -53,11 +54,11 @@ class _Closed(GeneratorExit):
 
 @ctrl_c.leads_in
 def _steps(waitable: Waitable[Any]) -> Generator[Any, Any, Any]:
-    is_awaited, inner, was_protected = False, None, ctrl_c.state.undo is not None
+    is_awaited, inner = False, None
     try:
         yield  # Call runs this far at once, so that whatever ends it lands inside the `try`.
         is_awaited = True
-        if was_protected and ctrl_c.can_come():
+        if ctrl_c.can_come():
             inner = Call(waitable)
             return (yield from ctrl_c.in_protected_steps(inner))
         if waitable.must_yield:
@@ -65,15 +66,21 @@ def _steps(waitable: Waitable[Any]) -> Generator[Any, Any, Any]:
         if not waitable.poll():
             yield from waiters.sleep(waitable.arm)
     except BaseException as error:
-        if inner:
-            inner.close()
-        elif isinstance(error, GeneratorExit | KeyboardInterrupt) or not waiters.can_suspend():
+        try:
+            if inner:
+                inner.close()
+            elif isinstance(error, GeneratorExit | KeyboardInterrupt) or not waiters.can_suspend():
+                give_up(waitable)
+            elif rest := waitable.abandon():
+                yield from _off_the_loop(rest)
+            if waitable.fills_out and not is_awaited and type(error) is GeneratorExit:
+                text = "a nuvec call with out= was never awaited, so out has not been filled"
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
+        except KeyboardInterrupt:  # There may have been no guard yet.
             give_up(waitable)
-        elif rest := waitable.abandon():
-            yield from _off_the_loop(rest)
-        if waitable.fills_out and not is_awaited and type(error) is GeneratorExit:
-            text = "a nuvec call with out= was never awaited, so out has not been filled"
-            warnings.warn(text, RuntimeWarning, stacklevel=2)
+            if type(error) is not GeneratorExit:
+                raise
+            ctrl_c.put_off(default_int_handler)  # Python ignores what a finalizer raises.
         raise
     try:
         result = waitable.result()

@@ -9,20 +9,25 @@ Python runs a signal's handler between any two instructions of the main thread. 
 4. The guard is removed again, since `asyncio.run` and trio look for Python's own handler. It stays
    only from a call's start to its wait, and through a `tagged` block, because no function can
    protect its own first instruction.
+5. If no call is left to run the handler, as after a finalizer, the loop does, or else a thread
+   sends the signal again.
 
 The loops' own handlers need no guard: asyncio's cancels a task, and trio is told what to protect.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal`'s wrappers take a fifth of a small sum
+import _thread
+import contextlib
 import functools
 import os
 import sys
 import threading
 import time
+import weakref
 from asyncio import _get_running_loop
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Generator
 from functools import partial
-from signal import default_int_handler
+from signal import default_int_handler, pthread_kill
 from types import CodeType, FrameType, coroutine
 from typing import Any, TypeVar, cast
 
@@ -35,6 +40,9 @@ Handler = Callable[[int, FrameType | None], object]
 _LONGEST_DELAY_SECONDS = 5.0
 # A signal that comes just before a system call, or to another thread, does not end that call.
 _LONGEST_SLEEP_SECONDS = 0.25
+_RESEND_SECONDS = 0.02
+# Their handlers only take note, or in trio's case ask what is protected.
+_WITH_HARMLESS_HANDLERS = ("asyncio", "trio", "uvicorn", "uvloop")
 
 _SIGINT = _signal.SIGINT
 _is_protected: dict[CodeType, bool] = {}  # The innermost frame that is in here decides.
@@ -45,10 +53,11 @@ class _State:
     """Owned by the main thread, the only one in which Python runs a signal's handler."""
 
     def __init__(self) -> None:
-        self.thread = threading.main_thread().ident
+        self.thread = threading.main_thread().ident or 0
         self.undo: Undo | None = None  # while protected code runs
         self.pending: tuple[Handler, float] | None = None  # what has been put off, and since when
         self.holders: set[int] = set()  # the ids of whatever keeps the guard in place
+        self.harmless: Callable[[], object] = object  # gives a handler that needs no guard
 
 
 state = _State()
@@ -61,21 +70,61 @@ class _Guard:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        deciding, now = frame, time.monotonic()
-        while deciding and deciding.f_code not in _is_protected:
-            deciding = deciding.f_back
-        since = state.pending[1] if state.pending else now
-        if deciding and _is_protected[deciding.f_code] and now - since < _LONGEST_DELAY_SECONDS:
-            state.pending = self.handler, since
+        is_overdue = state.pending and time.monotonic() - state.pending[1] >= _LONGEST_DELAY_SECONDS
+        if _is_in_protected_code(frame) and not is_overdue:
+            put_off(self.handler)
         else:
             state.pending = None
             self.handler(number, frame)
+
+    def __eq__(self, other: object) -> bool:
+        """So trio still puts its own handler in the place of Python's."""
+        return other is self or other == self.handler
+
+
+class _AsyncioGuard(_Guard):
+    """`asyncio.run`'s handler cancels the main task the first time, and raises after that."""
+
+    has_come = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.has_come:
+            super().__call__(number, frame)
+        else:
+            self.has_come, state.harmless = True, object
+            self.handler(number, frame)
+
+
+def _is_in_protected_code(frame: FrameType | None) -> bool:
+    while frame and frame.f_code not in _is_protected:
+        frame = frame.f_back
+    return frame is not None and _is_protected[frame.f_code]
+
+
+def put_off(handler: Handler) -> None:
+    """Have SIGINT's handler run as soon as it may."""
+    if not state.pending:
+        state.pending = pending = handler, time.monotonic()
+        if loop := _get_running_loop():
+            loop.call_soon_threadsafe(_leave, True)
+        with contextlib.suppress(RuntimeError):  # as while the interpreter exits
+            _thread.start_new_thread(_send_again, (pending,))  # `threading` would take locks.
+
+
+def _send_again(pending: tuple[Handler, float]) -> None:
+    while state.pending is pending:
+        time.sleep(_RESEND_SECONDS)
+        is_exposed = not _is_in_protected_code(sys._current_frames().get(state.thread))
+        if is_exposed and state.pending is pending:  # No thread runs between this and the next.
+            state.pending = None
+            pthread_kill(state.thread, _SIGINT)
 
 
 def _mark(is_protected: bool, function: F) -> F:
     if function.__code__ not in _is_protected:
         _is_protected[function.__code__] = is_protected
         _unknown_to_trio.append(function)
+        state.harmless = object
     return function
 
 
@@ -96,26 +145,36 @@ def handler() -> object:
 
 def can_come() -> bool:
     """Whether SIGINT's handler might raise here, with nothing to put it off."""
-    found = _signal.getsignal(_SIGINT)
-    if type(found) is partial and "main_task" in found.keywords:
-        if not found.keywords["main_task"].cancelling():  # asyncio.run's raises the second time.
-            return False
-    elif not (found is default_int_handler or type(found) is _Guard or _may_raise(found)):
+    if state.undo is not None or (found := _signal.getsignal(_SIGINT)) is state.harmless():
         return False
-    return state.undo is None and threading.get_ident() == state.thread
+    if threading.get_ident() != state.thread:
+        return False
+    return found is default_int_handler or type(found) is _Guard or _may_raise(found)
 
 
-def _may_raise(own_handler: object) -> bool:
-    """Under a loop it does not, since that would break the loop. trio's asks what is protected."""
-    if _get_running_loop() or not callable(own_handler):
+def _may_raise(found: Any) -> bool:
+    """Any handler may that is not known to be harmless. The last such one is remembered."""
+    if not callable(found):
         return False
-    lowlevel = sys.modules.get("trio.lowlevel")
-    if not (lowlevel and lowlevel.in_trio_run()):
+    if type(found) is partial:
+        if "main_task" in found.keywords:
+            # In place, since `asyncio.run` removes its handler only if it is the same object.
+            guard = _AsyncioGuard(partial(found.func, *found.args, **found.keywords))
+            cast(Any, found).__setstate__((guard, (), {}, None))
+        harmless = weakref.ref(found)
+        if type(found.func) is not _AsyncioGuard or found.func.has_come:
+            return True
+        state.harmless = harmless
+        return False
+    package = str(getattr(found, "__module__", "")).partition(".")[0]
+    if package not in _WITH_HARMLESS_HANDLERS:
         return True
-    while _unknown_to_trio and threading.get_ident() == state.thread:
-        function = _unknown_to_trio.pop()
+    while package == "trio" and _unknown_to_trio:
+        lowlevel, function = sys.modules["trio.lowlevel"], _unknown_to_trio[-1]
         is_on = _is_protected[function.__code__]
         (lowlevel.enable_ki_protection if is_on else lowlevel.disable_ki_protection)(function)
+        _unknown_to_trio.remove(function)
+    state.harmless = weakref.ref(found)
     return False
 
 
@@ -143,7 +202,8 @@ def _run(
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> T:
-    if type(found := _signal.getsignal(_SIGINT)) is not _Guard and callable(found):
+    found = _signal.getsignal(_SIGINT)
+    if found is default_int_handler or (type(found) is not _Guard and _lacks_guard(found)):
         _signal.signal(_SIGINT, _Guard(found))
     undo: Undo = []
     try:
@@ -161,6 +221,10 @@ def _run(
         raise
 
 
+def _lacks_guard(found: object) -> bool:
+    return callable(found) and type(getattr(found, "func", None)) is not _AsyncioGuard
+
+
 @protected
 def _undo(steps: Undo) -> None:
     while steps:
@@ -170,7 +234,9 @@ def _undo(steps: Undo) -> None:
 
 @_lets_through
 def _leave(keeps_guard: bool) -> None:
-    if pending := state.pending:
+    # In a generator's finalizer, Python would ignore what the handler raises.
+    may_run = state.pending and (keeps_guard or type(sys.exception()) is not GeneratorExit)
+    if may_run and (pending := state.pending):
         state.pending = None
         pending[0](_SIGINT, sys._getframe())
     if not (keeps_guard or state.holders) and type(found := _signal.getsignal(_SIGINT)) is _Guard:
@@ -228,7 +294,7 @@ def _exposed(function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
 
 @_lets_through
 @coroutine
-def in_protected_steps(steps: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+def in_protected_steps(steps: Any) -> Generator[Any, Any, Any]:
     """Await a coroutine, protected but for while it is suspended. Ctrl-C closes it."""
     move: Callable[[Any], Any] = steps.send
     value: Any = None
@@ -237,7 +303,7 @@ def in_protected_steps(steps: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
         while True:
             undo, value = _step(move, value)
             if undo is not None:
-                return value  # type: ignore[no-any-return]
+                return value
             try:
                 move, value = steps.send, (yield value)
             except BaseException as error:
@@ -260,11 +326,16 @@ def _step(move: Callable[[Any], Any], value: Any) -> tuple[Undo | None, Any]:
 def protected_async(function: F) -> F:
     """`protected`, for an async function."""
 
+    @coroutine  # Unlike a native one, it gives no warning if Ctrl-C comes before it has begun.
+    def steps(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Generator[Any, Any, Any]:
+        return (yield from function(*arguments, **keywords))
+
     @leads_in
     @functools.wraps(function)
     async def boundary(*arguments: Any, **keywords: Any) -> Any:
-        steps = function(*arguments, **keywords)
-        return await (in_protected_steps(steps) if can_come() else steps)
+        if can_come():
+            return await in_protected_steps(steps(arguments, keywords))
+        return await function(*arguments, **keywords)
 
     return cast(F, boundary)
 

@@ -143,12 +143,16 @@ def sleep(arm: Callable[[Waker], bool]) -> Generator[Any, Any, None]:
 
 def block_for(arm: Callable[[Waker], bool], seconds: float) -> bool:
     """As `sleep` in a blocked thread, but for a limited time. Returns whether that was enough."""
-    pipe = _own.pipe = _own.pipe or _ThreadPipe()
+    # A signal's handler may make a call meanwhile, which must not read this one's token.
+    pipe, _own.pipe = _own.pipe or _ThreadPipe(), None
     deadline = time.monotonic() + seconds
-    while not arm(Waker(pipe.write_end, 0, pipe)):
-        if not ctrl_c.sleep(pipe.read, deadline):
-            return False
-    return True
+    try:
+        while not arm(Waker(pipe.write_end, 0, pipe)):
+            if not ctrl_c.sleep(pipe.read, deadline):
+                return False
+        return True
+    finally:
+        _own.pipe = pipe
 
 
 def checkpoint() -> Generator[Any, Any, None]:

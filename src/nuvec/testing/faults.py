@@ -3,10 +3,12 @@
 import math
 import numbers
 
+from nuvec._internal import ctrl_c
 from nuvec.group import Group
 from nuvec.testing.rank import Rank, rank_of
 
 
+@ctrl_c.protected
 def kill(group: Group) -> None:
     """End the rank of `group` as SIGKILL would: the others raise `PeerLostError` at once.
 
@@ -16,6 +18,7 @@ def kill(group: Group) -> None:
     rank_of(group).kill()
 
 
+@ctrl_c.protected
 def freeze(group: Group) -> None:
     """Suspend the rank as SIGSTOP would: the others raise `PeerLostError` after their timeout.
 
@@ -25,6 +28,7 @@ def freeze(group: Group) -> None:
     rank_of(group).freeze()
 
 
+@ctrl_c.protected
 def cut(a: Group, b: Group | int) -> None:
     """Cut the link between two ranks: after the timeout, all raise `PeerLostError` with both ends.
 
@@ -42,6 +46,7 @@ def cut(a: Group, b: Group | int) -> None:
     rank.surroundings.cut(rank.number, peer)
 
 
+@ctrl_c.protected
 def delay(group: Group, seconds: float) -> None:
     """Make the rank slow but alive: each of its collectives and sends starts `seconds` late.
 

@@ -104,6 +104,7 @@ class Work(Finished):
         self._has_ended = False
         self._unended = threading.Lock()  # held until then; much cheaper than an Event
         self._unended.acquire()
+        ctrl_c.hold(self)  # `wait` cannot protect its own first instruction.
 
     @ctrl_c.protected
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -254,6 +255,7 @@ class Work(Finished):
         finally:
             self._has_ended = True
             self._unended.release()
+            ctrl_c.release(self)
             self._on_end(self)
 
 

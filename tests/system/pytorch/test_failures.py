@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 import threading
 import weakref
 from datetime import timedelta
@@ -230,6 +231,32 @@ def receive_through_ctrl_c(signals, batch=20):
 
 async def test_ctrl_c_in_a_receive_loses_no_message_and_writes_nothing_later(start):
     assert await (await start(2)).run(receive_through_ctrl_c, 300) == [True, None]
+
+
+def sum_with_ctrl_c_as_the_wait_begins():
+    def trace(frame, event, _):
+        sys.settrace(None)
+        signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    tensor = torch.ones(2)
+    if dist.get_rank() == 0:
+        work = dist.all_reduce(tensor, async_op=True)
+        with pytest.raises(KeyboardInterrupt):
+            sys.settrace(trace)
+            work.wait()
+        tensor.fill_(9)
+        dist.send(torch.ones(1), 1)
+    else:
+        dist.recv(torch.ones(1), 0)
+        dist.all_reduce(tensor)
+    dist.barrier()
+    return tensor.tolist(), signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+async def test_ctrl_c_as_a_wait_begins_cancels_the_collective(start):
+    outcomes = await (await start(2)).run(sum_with_ctrl_c_as_the_wait_begins)
+    assert outcomes == [([9, 9], True), ([2, 2], True)]
 
 
 def leave_work_in_flight(fail=False):
