@@ -10,6 +10,7 @@ import pytest
 import nuvec
 from nuvec.files.manifest import File, Manifest
 from nuvec.files.source import Source
+from nuvec.files.staging import Staging
 from tests.support.clusters import running
 from tests.support.folders import counts, noise, read, sharing, stamps, write
 
@@ -291,6 +292,13 @@ async def test_nothing_is_written_for_a_root_that_sends_such_a_name(ranks, paths
     outcomes = await ranks.outcomes(sharing(paths))
     assert all("'../out'" in str(each) for each in outcomes)
     assert read(paths[0].parent) == {}
+
+
+async def test_ordinary_names_are_not_tried_one_by_one(ranks, paths, monkeypatch):
+    expected = read(write(paths[0], {"part=1/photo (2), small@2x.jpg": b"1"}))
+    monkeypatch.delattr(Staging, "scratch")
+    await ranks.each(sharing(paths))
+    assert read(paths[1]) == expected
 
 
 async def test_small_files_travel_together(ranks, paths):

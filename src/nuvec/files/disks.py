@@ -18,7 +18,7 @@ from nuvec.files.staging import Staging
 
 Room = dict[int, int]  # bytes, by device
 
-_TAKEN_ANYWHERE = re.compile(rb"[\w.+-]{0,99}\w")
+_TAKEN_ANYWHERE = re.compile(rb"(?! )[\w .,+=@()-]{0,99}\w")
 _FICLONE = 0x40049409  # Linux's. `fcntl` has it from Python 3.12 on.
 
 

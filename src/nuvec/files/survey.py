@@ -109,10 +109,11 @@ class Survey:
                     touched.append(((next(spots_to(path)), self._manifest.files[file].name), path))
         check_apart(places, rank, touched)
         points = _mount_points()
+        mounted = {os.path.basename(point) for point in points}  # Spares most files a `realpath`.
         for name in [*filter(None, changes.folders), *(destination.names[n] for n in written)]:
             self._check()
             with trying_to("write", path := joined(destination.base, name)):
-                _refuse_fixed(path, points)
+                _refuse_fixed(path, points if os.path.basename(name) in mounted else set())
 
     def is_outdated(self) -> bool:
         """Whether something that was to stay has changed, as a link to a replaced file has."""
@@ -229,7 +230,7 @@ def _refuse_fixed(path: bytes, mount_points: set[bytes]) -> None:
     status, above = os.lstat(path), os.stat(folder)
     if above.st_mode & stat.S_ISVTX and os.geteuid() not in (0, status.st_uid, above.st_uid):
         raise OSError(errno.EPERM, "it is another user's, in a folder with the sticky bit")
-    if os.path.join(os.path.realpath(folder), last) in mount_points:
+    if mount_points and os.path.join(os.path.realpath(folder), last) in mount_points:
         raise OSError(errno.EBUSY, "a file is mounted there. Mount its folder instead")
     if stat.S_ISREG(status.st_mode) and not os.access(path, os.W_OK):
         try:  # Only the error tells a locked file from a read-only one, which can be replaced.
