@@ -43,8 +43,8 @@ def evaluate(function: _Function, tree: object, waits: bool, /) -> None:
     Raises `RuntimeError` if an array of the tree rests on a call that is known to have failed.
     """
 
-def settle(tree: object, /) -> None:
-    """Wait for the queued calls that its arrays rest on, and raise if one fails."""
+def check(tree: object, waits: bool, /) -> None:
+    """Raise as `evaluate`, but evaluate nothing. If it `waits`, that is for the queued calls."""
 
 def synchronize(stream: Any, /) -> None:
     """As MLX's, without the GIL. Raises the error of one of this thread's queued calls, once."""

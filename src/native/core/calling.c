@@ -118,8 +118,9 @@ static bool start(attempt *self) {
     if (!peer) sequence->started_at[self->header.number % NV_REMEMBERED_CALLS] = self->started_at;
     char count[24];
     if (!call->shape) snprintf(count, sizeof count, "%" PRId64, call->count);
-    snprintf(self->header.text, sizeof self->header.text, "%s%s%s[%s]", peer ? "" : CALLS[call->kind],
-             peer ? "" : " ", ELEMENTS[call->element], call->shape ? call->shape : count);
+    snprintf(self->header.text, sizeof self->header.text, "%s%s%s[%s]",
+             peer ? "" : CALLS[call->kind], peer ? "" : " ", ELEMENTS[call->element],
+             call->shape ? call->shape : count);
     self->header.threads = call->threads;
     if (sends && nv_member_cause(peer)) {
         nv_sequence_fail(sequence, &peer->cause);

@@ -24,15 +24,17 @@ struct {
 
 const char *bind(const char *file) {
     // Each C++ library has its own name for std::function.
-    static const std::string enqueue_name = "_ZN3mlx4core9scheduler9Scheduler7enqueueENS0_6StreamE" +
-                                            std::string(typeid(std::function<void()>).name());
+    static const std::string enqueue_name =
+        "_ZN3mlx4core9scheduler9Scheduler7enqueueENS0_6StreamE" +
+        std::string(typeid(std::function<void()>).name());
     const std::pair<const char *, void *> wanted[] = {
         {"_ZN3mlx4core9scheduler9schedulerEv", &found.scheduler},
         {enqueue_name.c_str(), &found.enqueue},
         {"_ZN3mlx4core9scheduler9Scheduler11check_errorENS0_6StreamE", &found.check_error},
         {"_ZN3mlx4core11synchronizeENS0_6StreamE", &found.synchronize},
         {"_ZN3mlx4core14default_streamENS0_6DeviceE", &found.default_stream},
-        {"_ZN3mlx4core31stream_from_thread_local_streamENS0_17ThreadLocalStreamE", &found.own_stream},
+        {"_ZN3mlx4core31stream_from_thread_local_streamENS0_17ThreadLocalStreamE",
+         &found.own_stream},
         {"_ZN3mlx4core9allocator6Buffer7raw_ptrEv", &found.raw_ptr},
     };
     void *library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
@@ -47,7 +49,8 @@ const char *bind(const char *file) {
 
 bool has_known_layout(const Array &a, const Array &b, const Array &sum) {
     // It follows a pointer only once the plain fields around it have proved right.
-    return sum->size == 6 && sum->dtype.bytes == 4 && sum->shape.first == sum->shape.inline_storage &&
+    return sum->size == 6 && sum->dtype.bytes == 4 &&
+           sum->shape.first == sum->shape.inline_storage &&
            sum->shape.last == sum->shape.first + 2 && sum->shape.first[1] == 3 &&
            sum->status == Status::unscheduled && a->status == Status::available && sum->primitive &&
            !sum->data && a->data && a->data == b->data && b->offset == a->offset + 24 &&
@@ -65,7 +68,8 @@ const Group *group_of_call(const ArrayDesc &array) {
 }
 
 void *address_of(const ArrayDesc &array) {
-    return array.size ? static_cast<char *>(found.raw_ptr(array.data.get())) + array.offset : nullptr;
+    if (!array.size) return nullptr;
+    return static_cast<char *>(found.raw_ptr(array.data.get())) + array.offset;
 }
 
 Stream resolve(const StreamOrDevice &stream) {

@@ -13,8 +13,8 @@ constexpr char TWO_THREADS[] =
     "two threads use the group at once, so their calls could pair differently on each rank. Give "
     "each thread a group of its own, from Group.split";
 
-// MLX keeps no CPU buffer over 32 MiB, so such an output is fresh memory. Faulting that in 4 KiB at a
-// time takes longer than the transfer.
+// MLX keeps no CPU buffer over 32 MiB, so such an output is fresh memory. Faulting that in 4 KiB at
+// a time takes longer than the transfer.
 void ask_for_huge_pages([[maybe_unused]] void *output, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
     constexpr size_t HUGE_PAGE = 2 << 20, LEAST = 32 << 20;
@@ -35,8 +35,9 @@ std::string shape_of(const ArrayDesc &array) {
 }  // namespace
 
 nv_element element_of(const ArrayDesc &array) {
-    static constexpr nv_element elements[] = {NV_BOOL, NV_U8,  NV_U16, NV_U32, NV_U64, NV_I8,   NV_I16,
-                                              NV_I32,  NV_I64, NV_F16, NV_F32, NV_F64, NV_BF16, NV_C64};
+    static constexpr nv_element elements[] = {
+        NV_BOOL, NV_U8,  NV_U16, NV_U32, NV_U64, NV_I8,   NV_I16,
+        NV_I32,  NV_I64, NV_F16, NV_F32, NV_F64, NV_BF16, NV_C64};
     size_t index = static_cast<size_t>(array.dtype.value);
     return index < std::size(elements) ? elements[index] : NV_ELEMENTS;
 }
@@ -117,7 +118,7 @@ void Backend::sum_scatter(const Array &input, Array &output, Stream stream) {
 void Backend::queue(nv_call_kind kind, const ArrayDesc *input, const ArrayDesc *output, int peer,
                     Stream stream) {
     if (stream.device.type != DeviceType::cpu)
-        throw std::runtime_error("nuvec's calls run on the CPU. Leave out stream=, or pass mx.cpu.");
+        throw std::runtime_error("nuvec's calls run on the CPU. Pass stream=mx.cpu, or none.");
     const ArrayDesc &counted = input ? *input : *output;
     auto task = std::make_shared<Task>();
     nv_call &call = task->call;
@@ -126,13 +127,15 @@ void Backend::queue(nv_call_kind kind, const ArrayDesc *input, const ArrayDesc *
     call.shape = (task->shape = shape_of(counted)).c_str();
     call.objection = Task::object, call.context = task.get();
     if (call.element == NV_ELEMENTS) call.refusal = "nuvec does not know this dtype of MLX's";
-    if (input) call.input = address_of(*input), task->input_bytes = input->size * input->dtype.bytes;
+    if (input)
+        call.input = address_of(*input), task->input_bytes = input->size * input->dtype.bytes;
     if (output)
         call.output = address_of(*output), task->output_bytes = output->size * output->dtype.bytes;
     task->stream = stream;
     task->lane = &lanes_.at(kind < NV_CALL_SEND ? 0 : 1 + 2 * peer + (kind == NV_CALL_SEND));
     task->is_watched = evaluating != nullptr;
-    task->sources = evaluating ? evaluating : std::make_shared<Outcomes>(1, std::make_shared<Outcome>());
+    task->sources =
+        evaluating ? evaluating : std::make_shared<Outcomes>(1, std::make_shared<Outcome>());
     const auto &outcome = task->sources->back();
     if (compares_threads_ && kind < NV_CALL_SEND) call.threads = outcome->threads;
 
@@ -172,7 +175,7 @@ void Backend::run(Task &task) {
     char message[NV_MESSAGE_BYTES];
     bool is_complete = make(task, message);
     end(task, is_complete ? nullptr : message);
-    if (earlier) std::rethrow_exception(earlier);  // That puts it back, for the arrays that it is of.
+    if (earlier) std::rethrow_exception(earlier);  // which puts it back on the stream
     if (!is_complete && !task.is_watched) throw std::runtime_error(message);
 }
 

@@ -65,7 +65,8 @@ std::shared_ptr<Outcome> new_outcome() {
     const char *threads;
     Py_ssize_t length;
     int is_daemon;
-    bool is_read = description && PyArg_ParseTuple(description, "y#p", &threads, &length, &is_daemon);
+    bool is_read =
+        description && PyArg_ParseTuple(description, "y#p", &threads, &length, &is_daemon);
     if (is_read) {
         std::memcpy(&outcome->threads, threads, std::min<size_t>(length, sizeof outcome->threads));
         outcome->is_owed = !is_daemon;
@@ -162,7 +163,8 @@ private:
 };
 
 // `outputs` are the arrays that were asked for, and were not ready.
-PyObject *after_error_of_mlx(const Graph &graph, const Sources &sources, const WeakArrays &outputs) {
+PyObject *after_error_of_mlx(const Graph &graph, const Sources &sources,
+                             const WeakArrays &outputs) {
     Raised raised;
     auto has_begun = [](auto &weak) {
         Array array = weak.lock();
@@ -232,7 +234,8 @@ PyObject *evaluate(PyObject *, PyObject *const *arguments, Py_ssize_t count) {
     }
     if (result && is_early) {  // Metal's watchdog has ended a wait, and its error is still to come.
         Py_CLEAR(result);
-        PyErr_SetString(PyExc_RuntimeError, "MLX stopped waiting for a call, as after a GPU timeout");
+        PyErr_SetString(PyExc_RuntimeError,
+                        "MLX stopped waiting for a call, as after a GPU timeout");
     }
     if (!result) return after_error_of_mlx(graph, sources, outputs);
     if (has_succeeded) return result;
@@ -248,10 +251,13 @@ PyObject *evaluate(PyObject *, PyObject *const *arguments, Py_ssize_t count) {
     return raise(error);
 }
 
-PyObject *settle(PyObject *, PyObject *tree) {
+PyObject *check(PyObject *, PyObject *arguments) {
+    PyObject *tree;
+    int waits;
+    if (!PyArg_ParseTuple(arguments, "Op", &tree, &waits)) return nullptr;
     Graph graph;
     if (!for_each_array(tree, [&](const Array &array) { graph.add(array); })) return nullptr;
-    {
+    if (waits) {
         WithoutGil unlocked;
         Lock lock(shared.mutex);
         shared.changed.wait(lock, [&] { return have_finished(graph.sources); });

@@ -22,12 +22,14 @@ PyObject *before_buffer;
 
 // Null if it has none. The stable ABI hides tp_vectorcall_offset, the fifth field of a type.
 Vectorcall *vectorcall_of(PyObject *function) {
-    auto *fields = reinterpret_cast<Py_ssize_t *>(reinterpret_cast<PyVarObject *>(Py_TYPE(function)) + 1);
-    return fields[4] > 0 ? reinterpret_cast<Vectorcall *>(reinterpret_cast<char *>(function) + fields[4])
-                         : nullptr;
+    auto *header = reinterpret_cast<PyVarObject *>(Py_TYPE(function));
+    Py_ssize_t offset = reinterpret_cast<Py_ssize_t *>(header + 1)[4];
+    if (offset <= 0) return nullptr;
+    return reinterpret_cast<Vectorcall *>(reinterpret_cast<char *>(function) + offset);
 }
 
-PyObject *call_handler(PyObject *function, PyObject *const *arguments, size_t count, PyObject *names) {
+PyObject *call_handler(PyObject *function, PyObject *const *arguments, size_t count,
+                       PyObject *names) {
     PyObject *handler = hooks.at(function).handler;
     return (*vectorcall_of(handler))(handler, arguments, count, names);
 }
@@ -79,7 +81,8 @@ PyObject *intercept_buffer(PyObject *, PyObject *arguments) {
     }
     auto *words = reinterpret_cast<GetBuffer *>(holder);
     std::replace(words, words + bytes / sizeof *words, original_get_buffer, &get_buffer);
-    return PyBool_FromLong(reinterpret_cast<GetBuffer>(PyType_GetSlot(type, Py_bf_getbuffer)) == get_buffer);
+    auto now = reinterpret_cast<GetBuffer>(PyType_GetSlot(type, Py_bf_getbuffer));
+    return PyBool_FromLong(now == get_buffer);
 }
 
 }  // namespace nuvec::mlx

@@ -17,8 +17,8 @@ PyObject *knows_layout(PyObject *, PyObject *arguments) {
     Py_ssize_t bytes;
     if (!PyArg_ParseTuple(arguments, "OOOn", &a, &b, &sum, &bytes)) return nullptr;
     auto offset = reinterpret_cast<char *>(&inside<Array>(a)) - reinterpret_cast<char *>(a);
-    return PyBool_FromLong(offset > 0 && offset < bytes &&
-                           has_known_layout(inside<Array>(a), inside<Array>(b), inside<Array>(sum)));
+    if (offset <= 0 || offset >= bytes) Py_RETURN_FALSE;
+    return PyBool_FromLong(has_known_layout(inside<Array>(a), inside<Array>(b), inside<Array>(sum)));
 }
 
 PyObject *element(PyObject *, PyObject *array) {
@@ -73,7 +73,7 @@ PyMethodDef methods[] = {
     {"watch", method<watch>, METH_VARARGS, nullptr},
     {"evaluate", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(fast_evaluate)),
      METH_FASTCALL, nullptr},
-    {"settle", method<settle>, METH_O, nullptr},
+    {"check", method<check>, METH_VARARGS, nullptr},
     {"synchronize", method<synchronize_stream>, METH_O, nullptr},
     {"finish_own", method<finish_own>, METH_NOARGS, nullptr},
     {"finish_all", method<finish_all>, METH_NOARGS, nullptr},

@@ -1,7 +1,7 @@
 // What has become of the calls of one evaluation: one mx.eval, mx.async_eval or read of an array.
 //
-// MLX's own errors cannot say that. It raises one once, to whoever next uses the stream, and on Metal
-// late or never. So a failed call throws nothing into MLX, and is recorded here.
+// MLX's own errors cannot say that. It raises one once, to whoever next uses the stream, and on
+// Metal late or never. So a failed call throws nothing into MLX, and is recorded here.
 #pragma once
 
 #include <algorithm>

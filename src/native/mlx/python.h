@@ -32,7 +32,7 @@ private:
 // evaluation.cpp
 PyObject *watch(PyObject *, PyObject *arguments);
 PyObject *evaluate(PyObject *, PyObject *const *arguments, Py_ssize_t count);
-PyObject *settle(PyObject *, PyObject *tree);
+PyObject *check(PyObject *, PyObject *arguments);
 PyObject *synchronize_stream(PyObject *, PyObject *stream);
 PyObject *finish_own(PyObject *, PyObject *);
 PyObject *finish_all(PyObject *, PyObject *);

@@ -121,6 +121,8 @@ class Adapter:
         def call(*arguments: Any, group: Any = None, **keywords: Any) -> Any:
             group = self._current if group is None else group
             result = own(*arguments, group=group, **keywords)
+            if group is not self._current and _mlx.number_of(group) is None:
+                self._check_foreign(group)
             # Each rank's part counts. `recv` takes a shape, which is its result's.
             count = getattr(arguments[0] if arguments else keywords.get("x"), "size", result.size)
             if count > _MAX_COUNT and group.size() > 1:
@@ -131,6 +133,13 @@ class Adapter:
             return result
 
         return call
+
+    def _check_foreign(self, group: Any) -> None:
+        if group.size() == 1 < self._current.size():
+            raise ConfigError(
+                "this group is MLX's own, and has only this rank. Call nuvec.mlx.init before "
+                "anything uses mx.distributed, or run the program with python -m nuvec.mlx."
+            )
 
     def _flush(self) -> None:
         """At exit, before the groups close: the other ranks may need the calls that are queued."""

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 from nuvec import _mlx
@@ -37,6 +38,7 @@ class Reads:
             _mlx.intercept(getattr(mx, name), self._reading)
         for export in (mx.export_function, mx.exporter):
             _mlx.intercept(export, _exporting)
+        _mlx.intercept(mx.compile, _compiling)
         # A subclass has its own copy of the slot, and since Python 3.12, so has `__buffer__`.
         for holder in (*_with_subclasses(mx.array), *filter(None, [methods.get("__buffer__")])):
             size = type(holder).__basicsize__
@@ -100,22 +102,39 @@ class Reads:
         return convert
 
 
+def _checked(function: Function, waits: bool) -> Function:
+    @functools.wraps(function)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        outputs = function(*arguments, **keywords)
+        _mlx.check(outputs, waits)
+        return outputs
+
+    return checked
+
+
 def _exporting(own: Function) -> Function:
     """An exported function takes along the values of the arrays that it has captured."""
 
-    def checked(function: Function, *arguments: Any, **keywords: Any) -> Any:
-        outputs = function(*arguments, **keywords)
-        _mlx.settle(outputs)
-        return outputs
-
     def export(*arguments: Any, **keywords: Any) -> Any:
         if "fun" in keywords:
-            keywords["fun"] = functools.partial(checked, keywords["fun"])
+            keywords["fun"] = _checked(keywords["fun"], waits=True)
         elif len(arguments) > 1:
-            arguments = (arguments[0], functools.partial(checked, arguments[1]), *arguments[2:])
+            arguments = (arguments[0], _checked(arguments[1], waits=True), *arguments[2:])
         return own(*arguments, **keywords)
 
     return export
+
+
+def _compiling(own: Function) -> Function:
+    """MLX replaces a captured scalar by any constant that equals it, and that has no mark."""
+
+    def compile(fun: Any, *arguments: Any, **keywords: Any) -> Any:
+        # The result has the attributes of `fun`, and those of an object cannot be copied.
+        if isinstance(fun, FunctionType | MethodType):
+            fun = _checked(fun, waits=False)
+        return own(fun, *arguments, **keywords)
+
+    return compile
 
 
 def _with_subclasses(base: type) -> list[type]:

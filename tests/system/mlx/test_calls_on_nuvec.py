@@ -175,6 +175,22 @@ def test_a_group_of_one_can_grow(tmp_path):
         assert [rank.result() for rank in started] == [[1, 3, 3]] * 3
 
 
+def _too_early(_):
+    early = mx.distributed.init(backend="nccl")  # It finds no peers.
+    nuvec.mlx.init()
+    try:
+        return mx.distributed.all_sum(mx.ones(1), group=early).item()
+    except nuvec.ConfigError as error:
+        return str(error)
+
+
+def test_a_group_of_one_from_before_init_is_refused(tmp_path):
+    path, arguments = script(tmp_path, _too_early)
+    path.write_text(path.read_text().replace("mx.distributed.init()", "None"))
+    with ranks(tmp_path, 2, [sys.executable, path, arguments]) as started:
+        assert ["before anything uses" in str(rank.result()) for rank in started] == [True] * 2
+
+
 def test_sum_scatter_gives_each_rank_its_part(tmp_path):
     def body(world):
         return mx.distributed.sum_scatter(mx.arange(4).reshape(2, 2) + world.rank()).tolist()

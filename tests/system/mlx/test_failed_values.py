@@ -96,6 +96,19 @@ def test_torch_cannot_take_a_failed_value(tmp_path):
     assert all("MismatchError" in message for message in run(tmp_path, 2, body))
 
 
+def test_compiling_does_not_take_a_failed_scalar_for_a_constant_that_it_equals(tmp_path):
+    def body(world):
+        failed = mx.distributed.all_sum(mx.ones(1 + world.rank(), mx.int32))[0]
+        mx.async_eval(failed)
+        try:
+            mx.synchronize()
+        except RuntimeError:
+            mx.enable_compile()
+            return mx.compile(lambda x: [x * -1, x + failed])(mx.array([1, 2]))[1].tolist()
+
+    assert all("MismatchError" in message for message in run(tmp_path, 2, body))
+
+
 def test_a_failed_value_reaches_no_rank_of_the_next_group(tmp_path):
     def body(world):
         failed = mx.distributed.all_sum(mx.ones(1 + world.rank()))
