@@ -45,9 +45,9 @@ def family(tmp_path):
 
 
 @contextlib.contextmanager
-def running(shell_script):
+def running(shell_script, *options):
     """A launcher whose two ranks have each printed a line."""
-    command = [*NUVEC, "launch", "-n", "2", "--", "sh", "-c", shell_script]
+    command = [*NUVEC, "launch", "-n", "2", *options, "--", "sh", "-c", shell_script]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
         try:
             assert launcher.stdout.readline() and launcher.stdout.readline()
@@ -313,6 +313,14 @@ def test_a_second_signal_kills_ranks_that_ignore_the_first(family):
         launcher.terminate()
         assert launcher.wait() == 143
     assert family.is_gone()
+
+
+def test_ranks_get_no_longer_than_the_grace_to_end(family):
+    job = "trap 'sleep 3; echo ended; exit' TERM; echo ready; sleep 600 & wait"
+    with running(family.join + job, "--grace", "0") as launcher:
+        launcher.terminate()
+        assert "ended" not in launcher.stdout.read()
+        assert launcher.wait() == 143
 
 
 def test_even_a_killed_launcher_leaves_no_orphans(family):

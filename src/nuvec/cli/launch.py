@@ -17,12 +17,12 @@ import sys
 from nuvec.cli.arguments import UsageError, positive_int, whole_number
 from nuvec.cli.local_job import ring_environments
 from nuvec.cli.running_jobs import announced
-from nuvec.cli.supervisor import run_ranks
+from nuvec.cli.supervisor import STOP_SECONDS, run_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s [-h] -n N [--max-restarts N] [--input-to-all]\n"
+        "%(prog)s [-h] -n N [--max-restarts N] [--input-to-all] [--grace SECONDS]\n"
         "                    (SCRIPT [ARGS...] | -m MODULE [ARGS...] | -- COMMAND...)"
     )
     parser.add_argument(
@@ -41,6 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="give every rank a copy of the input, as mlx_lm.chat needs",
     )
     parser.add_argument(
+        "--grace",
+        type=whole_number,
+        default=STOP_SECONDS,
+        metavar="SECONDS",
+        help="how long the ranks get to end after Ctrl-C or SIGTERM (default: %(default)s)",
+    )
+    parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
     )
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -50,7 +57,11 @@ def run(args: argparse.Namespace) -> int:
     command = _command(args.module, args.words)
     with ring_environments(args.ranks) as environments, announced(command, environments[0]):
         return run_ranks(
-            command, environments, max_restarts=args.max_restarts, input_to_all=args.input_to_all
+            command,
+            environments,
+            max_restarts=args.max_restarts,
+            input_to_all=args.input_to_all,
+            grace=args.grace,
         )
 
 

@@ -27,7 +27,7 @@ _REPORT_SECONDS = 0.5
 # exit first. It then gets this long to exit with a status of its own.
 _CAUSE_SECONDS = 5.0
 # From asking the ranks to stop until killing them.
-_STOP_SECONDS = 5.0
+STOP_SECONDS = 5
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # This shell leads a rank's process group. When its stdin closes, it kills the rank's strays and
@@ -46,16 +46,18 @@ def run_ranks(
     prefix: Callable[[int], str] = rank_prefix,
     max_restarts: int = 0,
     input_to_all: bool = False,
+    grace: float = STOP_SECONDS,
 ) -> int:
     """Runs `command` once per environment, and returns the job's exit status. Main thread only.
 
     That status is 0, or that of the rank that failed first, or 128 + N after signal N. Nothing that
     the ranks started outlives the call. A rank counts as failed only once it has been started again
-    `max_restarts` times.
+    `max_restarts` times. After a signal, the ranks get `grace` seconds to end.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(kept_awake())
-        return _Job(stack, command, environments, prefix, input_to_all).supervise(max_restarts)
+        job = _Job(stack, command, environments, prefix, input_to_all)
+        return job.supervise(max_restarts, grace)
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class _Job:
             stack.enter_context(each)
         stack.callback(self._discard_all)
 
-    def supervise(self, max_restarts: int) -> int:
+    def supervise(self, max_restarts: int, grace: float) -> int:
         for rank in range(len(self._environments)):
             self._start(rank)
         self._restart_failed_ranks(max_restarts)
@@ -113,7 +115,7 @@ class _Job:
         # Decide now, since stopping the remaining ranks makes them fail too.
         failures = self._root_causes() or self._failures()
         signalled = self._signals[:1]
-        self._stop()
+        self._stop(grace if signalled else STOP_SECONDS)
         if signalled:
             return 128 + signalled[0]
         if self._relay.error:
@@ -142,7 +144,7 @@ class _Job:
             self._relay.say(f"nuvec: rank {rank} {_describe(code)}; starting it again ({count})")
             self._start(rank)
 
-    def _stop(self) -> None:
+    def _stop(self, seconds: float) -> None:
         first = self._signals[0] if self._signals else signal.SIGTERM
         groups = {run.process_group for run in self._runs.values()}
         for pid in strays.find(launch_report.VARIABLE, self._folder):
@@ -152,7 +154,7 @@ class _Job:
         for number in (first, signal.SIGCONT):  # the second in case a rank is suspended
             for group in groups:
                 _signal_group(group, number)
-        self._wait(lambda: self._finished() or len(self._signals) > 1, _STOP_SECONDS)
+        self._wait(lambda: self._finished() or len(self._signals) > 1, seconds)
         strays.kill(launch_report.VARIABLE, self._folder)
         for run in self._runs.values():
             run.kill()
