@@ -272,6 +272,48 @@ def test_a_handler_of_the_programs_own_runs_once_the_call_can_take_it(raises):
     assert seen == ["ended", "handler", "undone"][: 2 + raises]
 
 
+def test_a_block_that_a_call_has_left_is_not_left_again():
+    @ctrl_c.protected
+    def call():  # as `files.broadcast` starts
+        with nuvec.Group.single().tagged("a"):
+            press()
+
+    with handled_by(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        call()
+
+
+async def test_a_block_is_left_although_ctrl_c_comes_before_its_exit_is_awaited():
+    block = nuvec.Group.single().tagged("a")
+    with handled_by(signal.default_int_handler):  # An open block would keep the guard.
+        await block.__aenter__()
+        block.__aexit__(None, None, None)
+
+
+def test_a_second_ctrl_c_does_not_stop_the_undoing_of_a_call():
+    def press_unless_guarded(frame, event, _):
+        is_due = is_armed and event == ("call" if presses else "c_return")
+        if is_due and signal.getsignal(signal.SIGINT) is own_handler:
+            presses.append(event)
+            press()
+
+    @ctrl_c.protected
+    def call():
+        nonlocal is_armed
+        ctrl_c.undo_with(undone.append, True)
+        is_armed = True
+
+    is_armed, presses, undone, before = False, [], [], sys.gettrace()
+    with handled_by(own_handler), pytest.raises(KeyboardInterrupt):
+        # Each hook is removed once it has raised.
+        sys.setprofile(press_unless_guarded)
+        sys.settrace(press_unless_guarded)
+        try:
+            call()
+        finally:
+            sys.settrace(before)
+    assert len(presses) == 2 and undone == [True]
+
+
 def test_a_call_that_is_stuck_gives_way_to_a_later_ctrl_c(monkeypatch):
     pressed = []
 

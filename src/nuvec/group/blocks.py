@@ -1,8 +1,9 @@
 """The block that `Group.tagged` gives."""
 
-from collections.abc import Callable
-from types import TracebackType
-from typing import Generic, TypeVar
+from collections.abc import Callable, Coroutine, Generator
+from functools import partial
+from types import TracebackType, coroutine
+from typing import Any, Generic, Self, TypeVar, cast
 
 from nuvec.group.scope import Scope
 from nuvec.protocol import causes
@@ -12,6 +13,11 @@ from nuvec.runtime import ctrl_c
 View = TypeVar("View")
 
 
+@coroutine
+def _nothing() -> Generator[Any, Any, None]:
+    yield from ()
+
+
 class TaggedBlock(Generic[View]):
     """For `with` and `async with`. Neither end waits, so a cancel cannot cut one short."""
 
@@ -19,15 +25,18 @@ class TaggedBlock(Generic[View]):
         self._scope, self._tag, self._make_view = scope, tag, make_view
         self._entered: list[Block | None] = []
 
-    @ctrl_c.protected
+    @ctrl_c.leads_in
     def __enter__(self) -> View:
+        return self._enter()[0]
+
+    @partial(ctrl_c.protected, give_up=lambda entered: entered[1]._leave(KeyboardInterrupt()))
+    def _enter(self) -> tuple[View, Self]:
         scope = self._scope
         is_aborted = scope.block and scope.block.cause  # Such a view cannot be revived this way.
         block = None if is_aborted else scope.session.enter(scope.communicator, self._tag)
         self._entered.append(block)
         ctrl_c.hold(self)
-        ctrl_c.undo_with(self._leave, KeyboardInterrupt())
-        return self._make_view(scope.in_block(self._tag, block) if block else scope)
+        return self._make_view(scope.in_block(self._tag, block) if block else scope), self
 
     @ctrl_c.protected
     def __exit__(
@@ -42,14 +51,16 @@ class TaggedBlock(Generic[View]):
     async def __aenter__(self) -> View:
         return self.__enter__()
 
-    @ctrl_c.leads_in
-    async def __aexit__(
+    @ctrl_c.protected
+    def __aexit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
-        self.__exit__(kind, error, traceback)
+    ) -> Coroutine[Any, Any, None]:
+        """It leaves at the call, since Python can raise Ctrl-C between that and the await."""
+        self._leave(error)
+        return cast("Coroutine[Any, Any, None]", _nothing())
 
     def _leave(self, error: BaseException | None) -> None:
         block = self._entered.pop()

@@ -27,6 +27,7 @@ import weakref
 from asyncio import _get_running_loop
 from collections.abc import Callable, Generator
 from functools import partial
+from operator import methodcaller
 from signal import default_int_handler, pthread_kill
 from types import CodeType, FrameType, coroutine
 from typing import Any, TypeVar, cast
@@ -45,6 +46,7 @@ _RESEND_SECONDS = 0.02
 _WITH_HARMLESS_HANDLERS = ("asyncio", "trio", "uvicorn", "uvloop")
 
 _SIGINT = _signal.SIGINT
+_close = methodcaller("close")
 _is_protected: dict[CodeType, bool] = {}  # The innermost frame that is in here decides.
 _unknown_to_trio: list[Callable[..., Any]] = []
 
@@ -217,7 +219,11 @@ def _run(
         _leave(give_up is not None)
         return result
     except BaseException:
-        _undo(undo)
+        try:
+            _undo(undo)
+        finally:
+            if undo:  # The guard had gone, and a second Ctrl-C came before it was back.
+                _undo(undo)
         raise
 
 
@@ -310,7 +316,12 @@ def in_protected_steps(steps: Any) -> Generator[Any, Any, Any]:
                 move, value = steps.throw, error
     except BaseException:
         value = None  # It may be the exception, whose traceback has this frame.
-        _undo(undo or [(type(steps).close, steps)])
+        undo = undo or [(_close, steps)]
+        try:
+            _undo(undo)
+        finally:
+            if undo:
+                _undo(undo)
         raise
 
 
