@@ -18,7 +18,7 @@ from unittest import mock
 
 from nuvec import NoRouteError, PeerLostError
 from nuvec.plans.direct import LEAST_RANKS
-from nuvec.protocol import causes, flow_control, tag_filter, tags, trimming
+from nuvec.protocol import causes, flow_control, tags, trimming
 from nuvec.protocol.communicator import Communicator
 from nuvec.wire import frames
 from scripts.simulation.host import TIMEOUT, Cluster
@@ -36,7 +36,6 @@ def small_limits() -> Iterator[None]:
     with (
         mock.patch.multiple(flow_control, WINDOW=0, BATCH_BYTES=100),
         mock.patch.object(trimming, "IDLE_TAGS", 1),
-        mock.patch.object(tag_filter, "BITS", 1 << 12),
         mock.patch.object(logging.getLogger("nuvec"), "disabled", True),
     ):
         yield

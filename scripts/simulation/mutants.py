@@ -13,7 +13,7 @@ from nuvec.protocol.gossip import Gossip
 from nuvec.protocol.rank import Rank
 from nuvec.protocol.roll_call import RollCall
 from nuvec.protocol.routes import Routes
-from nuvec.protocol.tag_filter import TagFilter
+from nuvec.protocol.tag_set import TagSet
 from nuvec.protocol.tagging import Tagging
 from nuvec.protocol.tags import TagTable
 
@@ -126,7 +126,7 @@ def silent_rank_is_taken_for_a_missing_route() -> AbstractContextManager[Any]:
 
 def forgotten_tag_is_used_again() -> AbstractContextManager[Any]:
     """What is past the limit is dropped without a trace."""
-    return mock.patch.object(TagFilter, "add", lambda *_: None)
+    return mock.patch.object(TagSet, "add", lambda *_: None)
 
 
 def trim_misses_a_rank_that_is_elsewhere() -> AbstractContextManager[Any]:

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from nuvec import AbortedError, GroupTimeoutError, MismatchError
-from nuvec.protocol import tags, trimming
-from nuvec.protocol.tag_filter import TagFilter
+from nuvec.protocol import tag_set, tags, trimming
+from nuvec.protocol.tag_set import TagSet
 from tests.support.clusters import NATIVE, running
 from tests.support.internals import busy_tags, communicator_of
 from tests.support.services import Served, for_ever
@@ -93,6 +93,23 @@ async def test_a_rank_that_never_comes_to_the_aborts_stays_healthy_in_bounded_me
         assert await ranks.each(lambda group: block_sum(group, 1, "other")) == [3] * 3
 
 
+async def test_however_many_tags_are_forgotten_no_other_is_taken_for_one(monkeypatch):
+    monkeypatch.setattr(tag_set, "BUCKETS", 1)
+    monkeypatch.setattr(tag_set, "PER_BUCKET", 4)
+    async with running(NATIVE, 3) as ranks:
+        for number in range(3 * LIMIT):
+            for group in ranks[1], ranks[2]:
+                abort(group, f"aborted {number}")
+                pass_through(group, f"finished {number}")
+            await settle(ranks)
+        for tag in range(LIMIT):
+            for group in ranks:
+                abort(group, tag)
+            await settle(ranks)
+            assert await ranks.each(lambda group, tag=tag: block_sum(group, 1, tag)) == [3] * 3
+        await check_fails_at_the_limit(ranks, block_sum(ranks[0], 1, "aborted 0"))
+
+
 async def test_ranks_that_enter_the_same_blocks_never_forget_anything():
     async with running(NATIVE, 3) as ranks:
         for number in range(10 * LIMIT):
@@ -116,7 +133,7 @@ async def test_a_service_whose_requests_are_cancelled_never_forgets_anything(mon
         await asyncio.wait([task])
 
     forgotten = []
-    monkeypatch.setattr(TagFilter, "add", forgotten.append)
+    monkeypatch.setattr(TagSet, "add", forgotten.append)
     monkeypatch.setattr(tags, "REMEMBERED", 60)
     async with running(NATIVE, 3) as ranks:
         parts = await ranks.each(lambda group: group.split(0, 2 - group.rank))

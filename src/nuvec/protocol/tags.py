@@ -8,7 +8,7 @@
 4. A tag with nothing in flight is *idle*. It is forgotten once its count and index have been
    trimmed away, as `trimming.py` explains.
 5. No trim removes an index that differs from rank 0's, or a count of refused calls. Only so many of
-   those are kept. The tags of older ones go into filters, for `tagging.py` to refuse.
+   those are kept. The tags of older ones are only listed, for `tagging.py` to refuse.
 """
 
 from collections import OrderedDict
@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from nuvec.protocol.matching import Mailbox
 from nuvec.protocol.requests import ALL, Block, Tag
-from nuvec.protocol.tag_filter import TagFilter
+from nuvec.protocol.tag_set import TagSet
 from nuvec.wire import frames
 
 REMEMBERED = 32768  # indices, counts of refused calls, and aborts: so many of each
@@ -87,9 +87,9 @@ class TagTable:
         self.busy = {self.untagged.id: self.untagged}
         self.idle: dict[bytes, TagState] = {}  # with a count that is still to be trimmed
         self.indices: OrderedDict[bytes, int] = OrderedDict()  # of the tags with only that left
-        self.forgotten = TagFilter()  # the tags that this rank can no longer use
+        self.forgotten = TagSet()  # the tags that this rank can no longer use
         # Those that it can use until their next abort, by its side of rank 0 in the lost index.
-        self.was_behind, self.was_ahead = TagFilter(), TagFilter()
+        self.was_behind, self.was_ahead = TagSet(), TagSet()
         self._refusals: OrderedDict[bytes, int] = OrderedDict()
 
     def __iter__(self) -> Iterator[TagState]:
