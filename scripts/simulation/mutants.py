@@ -7,6 +7,7 @@ from unittest import mock
 
 from nuvec.protocol import aborts, membership, spans
 from nuvec.protocol.abort_round import Rounds
+from nuvec.protocol.absences import Absences
 from nuvec.protocol.communicator import Communicator
 from nuvec.protocol.departures import Departures
 from nuvec.protocol.gossip import Gossip
@@ -112,7 +113,7 @@ def early_goodbye_is_dropped() -> AbstractContextManager[Any]:
 
 def closer_is_blamed_for_a_silent_rank() -> AbstractContextManager[Any]:
     """A goodbye counts at once, though the flush before it ran out."""
-    return mock.patch.object(Communicator, "_on_overdue", lambda *_: None)
+    return mock.patch.object(Absences, "on_overdue", lambda *_: None)
 
 
 def silent_rank_is_taken_for_a_missing_route() -> AbstractContextManager[Any]:

@@ -22,11 +22,13 @@ Nothing here touches a lock, a clock, a thread, a socket or an engine, so a simu
         │   └── Deadlines     deadlines.py         when time is up, and who has not arrived
         ├── Routes            routes.py            whether small collectives leave the ring
         ├── Departures        departures.py        who has left, and what can still finish
-        ├── RollCall          roll_call.py         errors that wait, in case a rank is lost
+        ├── Absences          absences.py          ending the calls that need an absent rank
+        │   └── RollCall      roll_call.py         errors that wait, in case a rank is lost
         └── Relay             relay.py             notices to the other ranks
 
 `requests.py` has the records of calls and blocks, `actions.py` what comes out, and `causes.py` the
-words of the errors. `wildcard.py` has the receive from any rank, and `mlx.py`
-has the rank and the communicator of MLX's wire. `snapshot.py` says what a rank is doing, and
-`diagnosis.py` and `arrivals.py` add all ranks' snapshots up to what `status.py` describes.
+words of the errors. `dispatch.py` hands out a communicator's notices. `wildcard.py` has the receive
+from any rank, and `mlx.py` has the rank and the communicator of MLX's wire. `snapshot.py` says what
+a rank is doing, and `diagnosis.py` and `arrivals.py` add all ranks' snapshots up to what
+`status.py` describes.
 """

@@ -12,31 +12,29 @@ Ranks are numbered as in this communicator; `members` has the job's number for e
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from nuvec import thresholds
 from nuvec.errors import NuvecError
 from nuvec.protocol import causes
-from nuvec.protocol.actions import Log, Outbox
+from nuvec.protocol.absences import Absences
+from nuvec.protocol.actions import Outbox
 from nuvec.protocol.departures import Departures
 from nuvec.protocol.lifecycle import Lifecycle, Phase
 from nuvec.protocol.matching import ANYTHING, Mailbox, Message, Receive
 from nuvec.protocol.relay import Relay
 from nuvec.protocol.request_table import RequestTable
 from nuvec.protocol.requests import ALL, Block, Request, Signature, Tag, label
-from nuvec.protocol.roll_call import VERDICT_SECONDS, RollCall
 from nuvec.protocol.routes import Routes
 from nuvec.protocol.tagging import Tagging
 from nuvec.protocol.tags import TagState, TagTable
 from nuvec.protocol.task_guard import TaskGuard
 from nuvec.protocol.trimming import Trimmer
-from nuvec.wire import calls, frames, notices
+from nuvec.wire import calls, frames
 from nuvec.wire.notices import Cause
 
 REMEMBERED_ARRIVALS = 256
@@ -77,12 +75,21 @@ class Communicator:
         self.trimmer = Trimmer(self.tags, self.relay)
         self.requests = RequestTable(outbox, self.relay, self.tags)
         self.departures = Departures(self.relay, self.trimmer, job.addresses)
-        self.roll_call = RollCall(outbox, self.relay, job.timeout)
         self.guard = TaskGuard(job.cancels_of)
         self.life = Lifecycle(outbox, self.relay, self.tags, self.requests, self.departures)
         self.routes = Routes(outbox, self.relay, self.tags, self.requests, self.trimmer)
         self.tagging = Tagging(
             outbox, self.relay, self.tags, self.requests, self.trimmer, self.departures, self.routes
+        )
+        self.absences = Absences(
+            outbox,
+            self.relay,
+            self.tags,
+            self.requests,
+            self.departures,
+            self.life,
+            self.tagging,
+            job.timeout,
         )
         self.totals: dict[str, Totals] = defaultdict(Totals)  # per kind of call that succeeded
         self.uncounted: set[Tag] = set()  # the tags whose calls are left out of those
@@ -400,8 +407,7 @@ class Communicator:
     def tick(self, now: float) -> None:
         if self.tagging.failure and not self.life.stopped:
             self.fail(self.tagging.failure, now)
-        if self.life.phase in (Phase.OPEN, Phase.CLOSING):
-            self.roll_call.tick(now, self.departures.causes.keys() | self.departures.overdue)
+        self.absences.tick(now)
 
     def close(self, now: float, crashed: bool = False) -> None:
         for child in self.children.values():
@@ -413,128 +419,10 @@ class Communicator:
             self.life.close(now + self._job.timeout)
             self.routes.retire()
 
-    def on_no_route(self, peer: int, cause: Cause, now: float) -> None:
-        """No link to a rank can be made, so the messages to and from it fail, unless it is lost."""
-        if self.departures.causes or self.members[peer] not in self._outbox.needed:
-            self._end_messages(peer, cause)
-        elif not self.life.stopped or self.life.phase is Phase.CLOSING:
-            self.roll_call.hold(partial(self._end_messages, peer, cause), [peer], now)
-
-    def _end_messages(self, peer: int, cause: Cause) -> None:
-        if self.members[peer] in self._outbox.linked:
-            return
-        # Two ranks that have left cut the ring, so the peer's own goodbye may never have come.
-        cause = self.departures.causes.get(peer) or self.departures.first or cause
-        sends = [request for request in self.requests.transfers.values() if request.peer == peer]
-        for send in sends:
-            if send.abandoned:
-                text = f"a cancelled {send.describe()} is lost: {cause.what}"
-                self._outbox.add(Log(logging.WARNING, text))
-        self.requests.end(sends, cause)
-        is_cut = self.departures.have_cut_the_ring
-        for mailbox in self._mailboxes_of(peer):
-            lost = [each for each in mailbox.waiting if is_cut or each.expected != ANYTHING]
-            self.requests.end(lost, cause)
-
     def on_link_lost(self, peer: int) -> None:
         """The link to a rank has been given up, since nothing needed it."""
-        if self.life.phase in (Phase.OPEN, Phase.CLOSING):
+        if self.life.is_listening:
             self.routes.on_link_lost(self.members[peer])
             self.tagging.review_all()
             if peer in self.departures.final:
-                self.departures.drained.add(peer)
-                self._on_departure(peer)
-
-    # Notices
-
-    def on_notice(self, rank: int, notice: notices.Notice, now: float) -> None:
-        """Raises `ProtocolError`."""
-        match notice:
-            case notices.Relayed():
-                if inner := self.relay.on_relayed(notice):
-                    self.on_notice(notice.origin, inner, now)
-            case notices.Failed():
-                self.fail(notice.cause, now, notice.position, announce=False)
-            case _ if self.life.phase not in (Phase.OPEN, Phase.CLOSING):
-                pass
-            case notices.Aborted():
-                self.tagging.on_vote(rank, notice)
-            case notices.Released():
-                self.tagging.on_released(rank, notice.tag)
-            case notices.Trim():
-                self.trimmer.on_trim(notice)
-            case notices.Trimmed():
-                self.trimmer.on_trimmed(rank, notice.epoch)
-            case notices.Overdue():
-                self._on_overdue(rank, now)
-            case notices.Counts() | notices.Left() | notices.Drained():
-                self._on_goodbye(rank, notice)
-            case notices.Credit():
-                self.requests.on_credit(rank, notice.serials)
-            case notices.LinksWanted():
-                self.routes.on_wanted()
-            case notices.Linked():
-                self.routes.on_linked(rank)
-            case notices.Switch():
-                self.routes.on_switch(rank, notice)
-            case notices.NoMoreSwitches():
-                self.routes.on_no_more_switches(notice.votes)
-            case notices.Query():
-                answer = self._has_arrived(notice)
-                self.relay.tell_all(notices.Answer(self.context, rank, notice.serial, answer))
-            case notices.Answer() if notice.asker == self.rank:
-                self.requests.deadlines.on_answer(notice.serial, rank, notice.arrived, now)
-                self.roll_call.on_answer(rank, notice.serial)
-
-    def _on_overdue(self, rank: int, now: float) -> None:
-        overdue = self.departures.overdue
-
-        def release() -> None:
-            for notice in overdue.pop(rank):
-                self._on_goodbye(rank, notice)
-
-        if rank not in overdue and rank not in self.departures.final:
-            overdue[rank] = []
-            # Answers go round a silent link, so that gets its time to be noticed in any case.
-            self.roll_call.hold(release, range(self.size), now, VERDICT_SECONDS)
-
-    def _on_goodbye(self, rank: int, notice: notices.Goodbye) -> None:
-        if rank in self.departures.overdue:
-            self.departures.overdue[rank].append(notice)
-        elif isinstance(notice, notices.Counts):
-            self.departures.on_counts(rank, notice)
-        else:
-            if isinstance(notice, notices.Left):
-                self.departures.on_left(rank, notice)
-            else:
-                self.departures.drained.add(rank)
-            self._on_departure(rank)
-
-    def _on_departure(self, rank: int) -> None:
-        departures, requests = self.departures, self.requests
-        if (gone := departures.causes.get(rank)) is None:
-            return
-        if self.life.error is None:
-            self.life.mark_unhealthy(gone)
-        self.tagging.review_all()
-        for request in reversed(list(requests.transfers.values())):
-            cause = gone if request.peer == rank else None
-            if request.peer == ALL and (state := requests.state_of(request)):
-                cause = departures.obstacle(state, request.position)
-            if cause:
-                requests.end([request], cause)
-        for mailbox in self._mailboxes_of(rank) if rank in departures.drained else ():
-            if not mailbox.stopped:
-                mailbox.close(gone, stopped=False)
-        for state in self.tags.busy.values() if departures.have_cut_the_ring else ():
-            for sender, mailbox in state.mailboxes.items():
-                if mailbox.waiting and sender not in departures.causes:
-                    self._outbox.need_link(self.members[sender])
-
-    def _has_arrived(self, query: notices.Query) -> bool:
-        late = sum(r.peer == ALL and r.topic.startswith(query.tag) for r in self.late)
-        return self.trimmer.has_made(query.tag, query.base, query.position + late)
-
-    def _mailboxes_of(self, sender: int) -> list[Mailbox]:
-        states = self.tags.busy.values()
-        return [state.mailboxes[sender] for state in states if sender in state.mailboxes]
+                self.absences.on_drained(peer)

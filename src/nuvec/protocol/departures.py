@@ -28,7 +28,6 @@ class Departures:
         self.final: set[int] = set()  # those that will send no more notices
         self.drained: set[int] = set()  # those of which all that will ever come has arrived
         self.crashed: set[int] = set()  # those that left by an exception, this one included
-        self.overdue: dict[int, list[Goodbye]] = {}  # per rank, what does not count yet
         self._relay, self._trimmer, self._addresses = relay, trimmer, addresses
         self._counts: dict[int, dict[bytes, int]] = {}  # per rank and tag, as on the wire
         # The rank that left first, and the same when this one began to; numbered as in the job.

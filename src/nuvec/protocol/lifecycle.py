@@ -65,6 +65,11 @@ class Lifecycle:
         self._culprit = -1
         self._is_overdue = False
 
+    @property
+    def is_listening(self) -> bool:
+        """Whether what the other ranks say still matters."""
+        return self.phase in (Phase.OPEN, Phase.CLOSING)
+
     def to_error(self, cause: Cause, during: str = "") -> NuvecError:
         recent = () if cause is causes.CLOSED else [describe(*call) for call in self.recent]
         return causes.to_error(cause, during, recent)

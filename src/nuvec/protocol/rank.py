@@ -23,6 +23,7 @@ from nuvec.protocol.actions import (
     Tell,
 )
 from nuvec.protocol.communicator import Communicator, Job
+from nuvec.protocol.dispatch import dispatch
 from nuvec.protocol.extra_links import ExtraLinks
 from nuvec.protocol.failure_detector import FailureDetector, Report
 from nuvec.protocol.lifecycle import Phase
@@ -78,7 +79,7 @@ class Rank:
             for each, send in self._find(notice.serial):
                 each.requests.window.on_pull(send)
         elif communicator and sender in communicator.relay.rank_of:
-            communicator.on_notice(communicator.relay.rank_of[sender], notice, now)
+            dispatch(communicator, communicator.relay.rank_of[sender], notice, now)
         elif not communicator:
             for split in self.gathering:
                 split.on_early_notice(sender, notice)
@@ -135,7 +136,7 @@ class Rank:
             split.on_dialled(self.outbox, peer, problem)
         for communicator in self._sharing(peer) if problem else ():
             assert problem is not None
-            communicator.on_no_route(communicator.relay.rank_of[peer], problem, now)
+            communicator.absences.on_no_route(communicator.relay.rank_of[peer], problem, now)
 
     def keep_ring(self) -> None:
         """Native code will make calls alone, perhaps while Python cannot run."""
