@@ -97,7 +97,7 @@ class Body:
 @contextlib.contextmanager
 def _refusing_to_block() -> Iterator[None]:
     """Have `nuvec.wait` raise in this thread. It would hang, since no other rank could start."""
-    wait = getattr(nuvec.wait, "__code__", None)
+    wait = getattr(inspect.unwrap(nuvec.wait), "__code__", None)  # All calls share a wrapper.
 
     def check(frame: FrameType, event: str, argument: object) -> None:
         if frame.f_code is wait:
