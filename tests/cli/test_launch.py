@@ -350,14 +350,28 @@ def test_it_ends_too_when_its_rank_has_long_exited(family):
     assert family.is_gone()
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_a_process_that_has_only_copied_a_ranks_variable_lives_on(family, tmp_path, number):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
+    script = f"{family.join}printenv NUVEC_LAUNCH_REPORT >{tmp_path}/$MLX_RANK; echo; sleep 60"
+    with running(script) as launcher:
+        copy = f"NUVEC_LAUNCH_REPORT=$(cat {tmp_path}/0) sh -c 'echo; cat'; exit"
+        with subprocess.Popen(["sh", "-c", copy], bufsize=0, **pipes) as stranger:
+            stranger.stdout.readline()
+            launcher.send_signal(number)
+            launcher.wait()
+            assert family.is_gone()
+            assert stranger.communicate(b"alive")[0] == b"alive"
+
+
 def test_ps_finds_the_same_strays_where_there_is_no_proc(monkeypatch, tmp_path):
     monkeypatch.setattr(strays, "_from_proc", strays._from_ps)
     command, mark = ["/bin/sh", "-c", "echo; read _"], f"{tmp_path}/a b/"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env={"MARK": f"{mark}1"}, **pipes) as marked:
         marked.stdout.readline()
-        assert strays.find("MARK", mark) == {marked.pid}
-        assert not strays.find("MARK", f"{mark}2")
+        assert strays.find("MARK", mark, os.getpid()) == {marked.pid}
+        assert not strays.find("MARK", f"{mark}2", os.getpid())
 
 
 def test_the_job_ends_when_its_output_is_closed(family):

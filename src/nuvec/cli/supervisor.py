@@ -137,7 +137,7 @@ class _Job:
                 return
             rank, code = failures[0]
             restarts[rank] += 1
-            strays.kill(launch_report.VARIABLE, str(self._reports[rank]))
+            strays.kill(launch_report.VARIABLE, str(self._reports[rank]), os.getpid())
             self._discard(rank)
             self._exits.remove((rank, code))
             count = f"restart {restarts[rank]} of {max_restarts}"
@@ -147,7 +147,7 @@ class _Job:
     def _stop(self, seconds: float) -> None:
         first = self._signals[0] if self._signals else signal.SIGTERM
         groups = {run.process_group for run in self._runs.values()}
-        for pid in strays.find(launch_report.VARIABLE, self._folder):
+        for pid in strays.find(launch_report.VARIABLE, self._folder, os.getpid()):
             with contextlib.suppress(OSError):
                 if os.getpgid(pid) == pid:  # so that no group of strangers is signalled
                     groups.add(pid)
@@ -155,7 +155,7 @@ class _Job:
             for group in groups:
                 _signal_group(group, number)
         self._wait(lambda: self._finished() or len(self._signals) > 1, seconds)
-        strays.kill(launch_report.VARIABLE, self._folder)
+        strays.kill(launch_report.VARIABLE, self._folder, os.getpid())
         for run in self._runs.values():
             run.kill()
         self._relay.finish()
@@ -200,7 +200,7 @@ class _Job:
             run.kill()
 
     def _discard_all(self) -> None:
-        strays.kill(launch_report.VARIABLE, self._folder)
+        strays.kill(launch_report.VARIABLE, self._folder, os.getpid())
         for rank in list(self._runs):
             self._discard(rank)
 
@@ -255,7 +255,8 @@ def _handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[N
 @contextlib.contextmanager
 def _guarded_process_group(report: Path) -> Iterator[int]:
     """A process group whose members die when the block ends, or when this process does."""
-    pipe, command = subprocess.PIPE, ["/bin/sh", "-c", _WATCHDOG, "sh", *_KILL_STRAYS, str(report)]
+    command = ["/bin/sh", "-c", _WATCHDOG, "sh", *_KILL_STRAYS, str(report), str(os.getpid())]
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0) as watchdog:
         assert watchdog.stdout
         watchdog.stdout.readline()  # Wait until it ignores the signals meant for the rank.
