@@ -40,43 +40,37 @@ def test_an_impossible_port_beside_them_is_refused(port):
         parse([{"ips": ["a"], "port": port}])
 
 
+@pytest.mark.parametrize("value", [6100, "6100", [6100, 6101]], ids=repr)
 @pytest.mark.parametrize(
-    "name",
-    ["ports", "starting_port", "starting-port", "startingPort", "Port", "PORT ", "prot", "ip",
-     "address", "interface", "connections_per_ip", "coordinator", "key_file", "encrypt"],
-)  # fmt: skip
-def test_a_setting_that_would_be_ignored_is_refused_by_name_wherever_it_is(name):
-    machine = {"ips": ["a"], "rdma": [None]}
-    for document in (
-        [machine | {name: 6100}],
-        {"hosts": [machine], name: 6100},
-        {"hosts": [machine], "options": [{name: 6100}]},
-    ):
-        for reader in (hostfile, devices):
-            with pytest.raises(ConfigError, match=f'"{name}" would have no effect'):
-                reader.parse(json.dumps(document))
+    "name", ["ports", "starting_port", "starting-port", "startingPort", "Port", "PORT ", "prot"]
+)
+def test_a_port_under_another_name_is_refused_by_that_name(name, value):
+    for document in ([{"ips": ["a"], name: value}], {"hosts": [{"ips": ["a"]}], name: value}):
+        with pytest.raises(ConfigError, match=f'"{name}" would have no effect'):
+            parse(document)
 
 
 @pytest.mark.parametrize(
-    ("document", "name"),
+    "document",
     [
-        ({"hosts": [{"ips": ["a"]}], "port": 6100}, "port"),
-        ({"hosts": [{"ips": ["a"]}], "ips": ["b"]}, "ips"),
-        ([{"ips": ["a"], "ring": {"port": 6100}}], "port"),
-        ([{"ips": ["a"], "backend": "jaccl"}], "backend"),
-        ([{"ips": ["a"], "rank": 1}, {"ips": ["b"], "rank": 0}], "rank"),
+        {"hosts": [{"ips": ["a"]}], "port": 6100},
+        {"hosts": [{"ips": ["a"]}], "options": {"port": 6100}},
+        [{"ips": ["a"], "ring": {"port": 6100}}],
     ],
 )
-def test_so_is_one_that_is_read_only_in_another_place(document, name):
-    with pytest.raises(ConfigError, match=f'"{name}"'):
+def test_so_is_one_in_another_place(document):
+    with pytest.raises(ConfigError, match='"port" would have no effect'):
         parse(document)
 
 
 def test_notes_of_the_users_own_are_passed_over():
-    notes = {"name": "left", "user": "me", "ram_gb": 64, "support": "IT", "ports": []}
-    notes |= {"ssh_key": "id", "_comment": {"port": "the left one"}}
-    machine = {"ssh": "a", "ips": ["a"], "rank": 0, **notes}
-    assert parse({"backend": "ring", "envs": ["A=1"], "hosts": [machine], **notes}) == [["a:32323"]]
+    notes = {"name": "left", "mac_address": "3c:22:fb:00:00:01", "interface": "en2", "rank": 1}
+    notes |= {"ssh_port": 2222, "thunderbolt_port": 12, "ports": ["left", "right"], "ip": "b"}
+    notes |= {"switch": {"port": 12}, "key": "~/.ssh/id", "timeout": 5}
+    machine = {"ssh": "a", "ips": ["a"], "rdma": [None], **notes}
+    document = {"backend": "ring", "envs": ["A=1"], "hosts": [machine], **notes}
+    assert parse(document) == [["a:32323"]]
+    assert devices.parse(json.dumps(document | {"port": 6100})) == (((),),)
 
 
 def test_the_second_machine_of_a_file_with_brackets_missing_is_told_so():

@@ -1,5 +1,7 @@
 """The user's key file, and keys as people save and copy them."""
 
+import os
+import pwd
 import stat
 
 import pytest
@@ -82,14 +84,20 @@ def test_a_key_of_another_kind_is_taken_whole(file, key):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("\n", "the key is empty"),
         (f"# for the cluster\n{KEY}\n", "other lines"),
         (f"{KEY}\n{KEY[::-1]}\n", "other lines"),
         (f"export NUVEC_DISTRIBUTED_KEY={KEY}\n", "a name before"),
         (f"{{\\rtf1\\ansi \\cf0 {KEY}}}", "rich text"),
-        (f"{KEY}\0", "NUL bytes"),
     ],
 )
+def test_so_is_a_file_with_more_than_the_key_and_a_warning_says_so(file, text, cause):
+    file.write_text(text)
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        assert Options.from_env().key == text.strip()
+    assert KEY not in str(caught[0].message)
+
+
+@pytest.mark.parametrize(("text", "cause"), [("\n", "the key is empty"), (f"{KEY}\0", "NUL bytes")])
 def test_a_file_with_no_plain_key_is_named_with_the_cause_and_never_the_key(file, text, cause):
     file.write_text(text)
     with pytest.raises(ConfigError, match=rf"~/\.config/nuvec/key: .*{cause}") as caught:
@@ -101,3 +109,25 @@ def test_a_link_to_nothing_is_an_error_and_not_the_lack_of_a_key(file):
     file.symlink_to("unmounted")
     with pytest.raises(ConfigError, match="no such file"):
         Options.from_env()
+
+
+def test_so_is_a_folder_that_this_user_may_not_enter(file, monkeypatch):
+    def denied(path, **options):
+        if path == str(file):
+            raise PermissionError(13, "Permission denied")
+        return real(path, **options)
+
+    real = os.stat  # No mode keeps root out.
+    monkeypatch.setattr(os, "stat", denied)
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    with pytest.raises(ConfigError, match="Permission denied"):
+        Options.from_env()
+
+
+def test_a_user_with_no_home_has_no_key_and_keygen_says_why(env, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert main(["keygen", "~/.config/nuvec/key"]) == 1
+    assert "Set HOME" in capsys.readouterr().err and not (tmp_path / "~").exists()
+    assert Options.from_env().key is None

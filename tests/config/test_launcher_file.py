@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nuvec import Backend, ConfigError
+from nuvec import Backend, ConfigError, hostfile
 from nuvec.config.environment import complete_setup
 from tests.support.variables import Variables
 
@@ -32,9 +32,18 @@ def test_its_backend_chooses_between_mesh_and_ring(setup_from, backend):
 
 
 @pytest.mark.parametrize("variable", ["MLX_HOSTFILE", "MLX_IBV_DEVICES"])
-def test_an_option_in_its_envs_must_be_set(setup_from, monkeypatch, variable):
-    envs = ["MLX_METAL_FAST_SYNCH=1", "NUVEC_DISTRIBUTED_KEY=never shown"]
-    with pytest.raises(ConfigError, match='"envs" gives NUVEC_DISTRIBUTED_KEY, which'):
-        setup_from(variable, envs=envs)
+@pytest.mark.parametrize(
+    "top", [{"envs": ["A=1", "NUVEC_DISTRIBUTED_KEY=never shown"]}, {"key": "never shown"}]
+)
+def test_it_opens_and_names_an_option_that_it_cannot_set(setup_from, monkeypatch, variable, top):
+    with pytest.warns(RuntimeWarning, match="tries to give NUVEC_DISTRIBUTED_KEY,") as caught:
+        assert setup_from(variable, **top).size == 4
+    assert "never shown" not in str(caught[0].message)
     monkeypatch.setenv("NUVEC_DISTRIBUTED_KEY", "any")
-    assert setup_from(variable, envs=envs).size == 4
+    assert setup_from(variable, **top).size == 4
+
+
+def test_a_mistake_beside_a_key_does_not_show_it():
+    with pytest.raises(ConfigError, match="line 1, column") as caught:
+        hostfile.parse('{"envs": ["NUVEC_DISTRIBUTED_KEY=never shown"] "hosts": []}')
+    assert "never shown" not in str(caught.value)

@@ -25,7 +25,9 @@ def run(args: argparse.Namespace) -> int:
     if args.file in (None, "-"):
         print(new_key())
         return 0
-    path = os.path.abspath(os.path.expanduser(args.file))
+    if (expanded := os.path.expanduser(args.file)).startswith("~/"):
+        raise UsageError("this user has no home folder. Set HOME, or name another file.", status=1)
+    path = os.path.abspath(expanded)
     try:
         with contextlib.suppress(FileExistsError):  # If that is no folder, the next line says so.
             os.makedirs(os.path.dirname(path), mode=0o700)

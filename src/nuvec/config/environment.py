@@ -133,7 +133,7 @@ def jaccl_setup(last_read: dict[str, object] | None = None) -> JacclSetup | None
     with located(variables.shown(file_name)):
         text = textfile.read(path, last_read)
         matrix = devices.parse(text)
-        launcher_file.require_variables(text, (*OPTION_VARIABLES, *JACCL_RING))
+        launcher_file.warn_of_options(text, (*OPTION_VARIABLES, *JACCL_RING))
         prefer_ring = bool(variables.first_set(*JACCL_RING)) or launcher_file.asks_for_a_ring(text)
         shape = devices.topology(matrix, prefer_ring)
     with located(f"{variables.shown(rank_name)} with {variables.shown(file_name)}"):
@@ -148,7 +148,7 @@ def several_ranks() -> bool:
     try:
         setup = complete_setup(Backend.ANY, None)
         return setup.size > 1 if setup else _parts_suggest_several()
-    except ConfigError:
+    except (ConfigError, RuntimeWarning):
         return True
 
 
@@ -168,7 +168,7 @@ def _ring_setup(last_read: dict[str, object] | None) -> RingSetup | None:
     with located(variables.shown(HOSTFILE)):
         text = textfile.read(path, last_read)
         hosts = hostfile.parse(text)
-        launcher_file.require_variables(text, OPTION_VARIABLES)
+        launcher_file.warn_of_options(text, OPTION_VARIABLES)
     with located(f"{variables.shown(RANK)} with {variables.shown(HOSTFILE)}"):
         return RingSetup(hostfile.checked(hosts, rank), rank)
 

@@ -39,6 +39,7 @@ def parse(text: str) -> list[list[str]]:
         return [[]]
     document = textfile.parse_json(text)
     if (machines := launcher_file.machines(document)) is not None:
+        launcher_file.refuse_ports(document)
         document = _with_ports(machines)
     return [[str(address) for address in wires] for wires in _ranks(document)]
 
@@ -104,6 +105,7 @@ def _with_ports(machines: list[dict[str, Any]]) -> list[list[Address]]:
 
 
 def _chosen_port(machine: dict[str, Any]) -> int | None:
+    launcher_file.refuse_ports(machine, but="port")
     port = machine.get("port")
     if port is None:
         return None

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 
 from nuvec.config import textfile, variables
 from nuvec.errors import ConfigError
@@ -35,7 +36,10 @@ def from_variables(last_read: dict[str, object] | None) -> str | None:
 
 def from_user_file(last_read: dict[str, object] | None) -> str | None:
     """The key in the user's key file, if there is one. One that cannot be read is an error."""
-    if not os.path.lexists(os.path.expanduser(USER_FILE)) and USER_FILE not in (last_read or ()):
+    path = os.path.expanduser(USER_FILE)
+    # A folder that `sudo nuvec keygen` has made does not show whether it holds a key.
+    is_locked = os.path.isdir(folder := os.path.dirname(path)) and not os.access(folder, os.X_OK)
+    if not (os.path.lexists(path) or is_locked or USER_FILE in (last_read or ())):
         return None
     with textfile.located(f"the key file {USER_FILE}"):
         return _trimmed(textfile.read(USER_FILE, last_read))
@@ -54,7 +58,12 @@ def _trimmed(text: str) -> str:
         return bare
     key = textfile.normalised(text).strip()
     if re.search(_GENERATED, key) and (extra := _beside_the_key(key)):
-        raise ConfigError(f"it holds {extra}. Keep only the key's 64 characters, as plain text.")
+        warnings.warn(
+            f"the key's file or variable holds {extra}. All of it counts as the key, so a rank "
+            "with any other text is refused. Keep only the key's 64 characters, as plain text.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     return key
 
 

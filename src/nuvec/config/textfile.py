@@ -167,5 +167,7 @@ def _quoted_line(error: json.JSONDecodeError) -> str:
     if "[" not in error.doc and "{" not in error.doc:
         return ""  # It may be a key file that was named by mistake.
     line = error.doc.split("\n")[error.lineno - 1]
+    if "key" in line.lower():
+        return ""  # A launcher's file may give the key in its "envs".
     near = line[max(error.colno - _SHOWN, 0) : error.colno + _SHOWN].strip()
     return f": {near!r}" if near else ""

@@ -3,6 +3,7 @@
 import difflib
 import os
 import platform
+import stat
 import warnings
 from dataclasses import dataclass
 
@@ -44,6 +45,10 @@ def run(report: Report, backend: Backend, *, connecting: bool) -> Job | None:
     _list_devices(report, setup)
     if options and options.key is not None:
         report.key = variables.first_set(KEY_FILE, KEY) or USER_FILE
+        if report.key != KEY:
+            _check_privacy(
+                variables.path(KEY_FILE) if report.key == KEY_FILE else USER_FILE, report
+            )
     if setup is None:
         return None
     report.topology = _topology(setup)
@@ -82,10 +87,15 @@ def _shown(name: str) -> str:
     return "<hidden>" if name in (KEY, KEY_FILE) and not is_path else printable(value)
 
 
+def _check_privacy(key_file: str, report: Report) -> None:
+    if os.stat(os.path.expanduser(key_file)).st_mode & stat.S_IROTH:
+        report.add_warning(f"every user may read {printable(key_file)}. Run `chmod 600` on it.")
+
+
 def _choose_backend(report: Report, backend: Backend, strict: bool) -> Setup | None:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("error", RuntimeWarning)
+            warnings.filterwarnings("error", "this process runs as a group of one")
             setup = environment.describe(backend, strict=strict, last_read={})
     except (ConfigError, RuntimeWarning) as error:
         report.add_problem(error)
