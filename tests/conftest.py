@@ -3,10 +3,13 @@ import contextlib
 import gc
 import os
 import signal
+import socket
+from pathlib import Path
 
 import pytest
 import uvloop
 
+from nuvec.net import names
 from tests.support.clusters import ENGINES, TRANSPORTS
 from tests.support.forming import Ports
 from tests.support.homes import home_without_key
@@ -32,6 +35,22 @@ def pytest_asyncio_loop_factories(config, item):
     if item.get_closest_marker("every_loop"):
         factories["uvloop"] = uvloop.new_event_loop
     return factories
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(request):
+    """Outside tests/system, which has namespaces, nothing may be open to the network."""
+
+    def listen(sock, *backlog):
+        name = sock.getsockname()
+        assert not isinstance(name, tuple) or names.is_loopback(name[0]), f"listening on {name}"
+        real(sock, *backlog)
+
+    real = socket.socket.listen
+    with pytest.MonkeyPatch.context() as patch:
+        if Path(__file__).with_name("system") not in request.path.parents:
+            patch.setattr(socket.socket, "listen", listen)
+        yield
 
 
 @pytest.fixture(params=TRANSPORTS, ids=str)

@@ -101,15 +101,3 @@ def test_a_link_local_address_is_dialled_in_the_diallers_own_zone():
     assert listening == ["fe80::1%en2", "fe80::2%en5", "fe80::3%eth0", "fe80::1%en2"]
     for hosts, zone in zip(dialling, ["en2", "en5", "eth0", "en2"], strict=True):
         assert hosts == [f"fe80::{machine}%{zone}" for machine in (1, 2, 3, 1)]
-
-
-@on_service_loop
-async def test_ranks_are_found_where_they_advertise(ports):
-    address, other = ports.address(), ports.address().port
-    advertised = [str(address), f"localhost:{other}", "::1"]
-    joins = (join(address, rank, 3, advertise=advertised[rank]) for rank in range(3))
-    with await formed(*joins) as networks:
-        await assert_ring(networks)
-        for network in networks:
-            assert network.addresses[:2] == advertised[:2]
-            assert network.addresses[2].startswith("[::1]:")

@@ -83,21 +83,6 @@ async def test_a_link_knows_the_peers_timeout(ports):
 
 
 @on_service_loop
-async def test_files_may_differ_and_hold_wildcards_names_and_placeholders(ports):
-    real = [ports.address(), ports.address("::1"), ports.address(), ports.address()]
-    real[2] = Address("localhost", real[2].port)
-
-    def file_of(rank):
-        hosts = [[Address("127.0.0.1", 0)] for _ in real]
-        hosts[rank] = [Address("::" if rank < 2 else "0.0.0.0", real[rank].port)]
-        hosts[(rank + 1) % 4] = [real[(rank + 1) % 4]]
-        return hosts
-
-    with await formed(*(join(file_of(rank), rank) for rank in range(4))) as networks:
-        await assert_ring(networks)
-
-
-@on_service_loop
 async def test_bound_sockets_are_taken_over(ports):
     listeners = [socket.socket() for _ in range(3)]
     for listener in listeners:

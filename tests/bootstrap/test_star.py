@@ -5,7 +5,6 @@ import pytest
 
 from nuvec.bootstrap.all_gather import MAX_VALUE
 from nuvec.bootstrap.star import Purpose, form_star
-from nuvec.config.addresses import Address
 from nuvec.errors import (
     AuthenticationError,
     ConfigError,
@@ -54,14 +53,6 @@ async def test_its_network_has_control_links_with_nothing_unread(ports):
             assert leaf.addresses == zero.addresses == [str(root), "127.0.0.1", "127.0.0.1"]
             await assert_joined(link_to(zero, leaf.rank), *leaf.links)
         assert {each.hosts[0][0] for each in stars} == {"127.0.0.1"}
-
-
-@on_service_loop
-async def test_rank_0_may_be_given_a_wildcard_and_frees_its_port(ports):
-    root = ports.address()
-    anywhere = Address("0.0.0.0", root.port)
-    with await formed(join(anywhere, 0, 2), join(root, 1, 2)), await star(root, 2) as again:
-        assert [each.rank for each in again] == [1, 0]
 
 
 @pytest.mark.parametrize("absent", [0, 2])

@@ -51,20 +51,21 @@ def cluster(env, ports):
         yield cluster
 
 
-def test_it_warns_of_missing_brackets_and_of_an_address_that_is_not_advertised(env, doctor):
-    env(MLX_HOSTFILE=[["0.0.0.0:32323", "203.0.113.2:32323"]], MLX_RANK=0)
-    env(NUVEC_DISTRIBUTED_ADVERTISE="mini-1")
-    advertise, brackets = doctor()["warnings"]
-    assert "only under a rendezvous" in advertise and "one pair of brackets" in brackets
+def test_it_warns_of_a_key_file_that_every_user_may_read(env, doctor, tmp_path):
+    (file := tmp_path / "key").write_text(KEY)
+    env(NUVEC_DISTRIBUTED_KEY_FILE=file)
+    file.chmod(0o644)
+    assert "chmod 600" in doctor()["warnings"][0]
+    file.chmod(0o600)
+    assert not doctor()["warnings"]
 
 
-def test_a_rank_that_advertises_needs_only_its_ports(env, doctor, ports):
-    hub, own = ports.address().port, ports.address().port
-    env(NUVEC_DISTRIBUTED_RENDEZVOUS=f"203.0.113.1:{hub}", RANK=0, WORLD_SIZE=2)
-    env(NUVEC_DISTRIBUTED_ADVERTISE=f"203.0.113.1:{own}", NUVEC_DISTRIBUTED_KEY=KEY)
+def test_an_option_that_a_hostfile_cannot_set_is_only_a_warning(env, doctor):
+    envs = ["NUVEC_DISTRIBUTED_ENCRYPT=1"]
+    env.file("MLX_HOSTFILE").write_text(json.dumps({"hosts": [{"ips": ["::1"]}], "envs": envs}))
+    env(MLX_HOSTFILE=env.file("MLX_HOSTFILE"), MLX_RANK=0)
     report = doctor()
-    assert not report["problems"]
-    assert {int(each["address"].rpartition(":")[2]) for each in report["addresses"]} == {hub, own}
+    assert not report["problems"] and "NUVEC_DISTRIBUTED_ENCRYPT" in report["warnings"][0]
 
 
 def test_with_no_variables_it_shows_the_install_and_finds_no_problem(doctor):

@@ -147,8 +147,13 @@ async def test_it_shows_who_is_missing_from_a_forming_and_does_not_disturb_that(
     assert not caplog.messages
 
 
-@pytest.mark.parametrize("way", ["rendezvous", "wildcard", "advertise", "mesh", "ring"])
+@pytest.mark.parametrize("way", ["rendezvous", "mesh", "ring"])
 async def test_rank_0s_address_is_enough_and_serves_the_next_group_too(status, ports, way):
+    await assert_rank_0s_address_is_enough(status, ports, way)
+
+
+async def assert_rank_0s_address_is_enough(status, ports, way):
+    """The ways "wildcard" and "advertise" listen on every interface."""
     address, groups = ports.address(), []
     options = Options(key=KEY, advertise="127.0.0.1" if way == "advertise" else None)
     variable = "JACCL_COORDINATOR" if way in ("mesh", "ring") else "NUVEC_DISTRIBUTED_RENDEZVOUS"

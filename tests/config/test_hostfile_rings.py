@@ -56,12 +56,3 @@ async def test_names_and_both_ip_versions_share_a_ring(sum_over, ports):
     file = [[f"localhost:{ports.address().port}"], [f" {ports.address('::1')} "]]
     file.append([str(ports.address())])
     assert await sum_over([file] * 3) == [True] * 3
-
-
-@on_service_loop
-async def test_flat_files_differ_per_rank_and_have_placeholders(sum_over, ports):
-    addresses = [ports.address() for _ in range(4)]
-    files = [list(map(str, addresses)) for _ in range(4)]
-    for rank, file in enumerate(files):
-        file[rank], file[(rank + 2) % 4] = f"0.0.0.0:{addresses[rank].port}", "127.0.0.1:0"
-    assert await sum_over(files) == [True] * 4

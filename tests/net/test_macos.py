@@ -34,6 +34,7 @@ async def test_a_caller_that_comes_with_no_address_is_dropped(ports, monkeypatch
 @on_service_loop
 async def test_no_route_on_a_mac_points_to_local_network_privacy(ports, monkeypatch, is_mac):
     monkeypatch.setattr(macos, "is_this_machine", lambda: is_mac)
+    monkeypatch.setattr(macos, "bind_alone", socket.socket.bind)
     monkeypatch.setattr(socket.socket, "connect_ex", lambda *_: errno.EHOSTUNREACH)
     with pytest.raises(GroupTimeoutError, match="No route to host") as caught:
         await form_ring(ports.hosts(2), 0, options(form_timeout=0.4))

@@ -1,9 +1,12 @@
 """Ranks in network namespaces of their own. Needs Linux, root, iproute2 and nftables."""
 
+import contextlib
 import ctypes
 import os
 import secrets
 import subprocess
+
+from nuvec.net import service
 
 _CLONE_NEWNET, _CLONE_NEWNS = 0x40000000, 0x20000
 _ACTIONS = {"drop": "drop", "reset": "tcp flags & rst == 0 reject with tcp reset"}
@@ -124,8 +127,31 @@ def _run(*command, script=None):
 def enter(name):
     """For a rank to run, before it has started a thread."""
     with open(f"/run/netns/{name}") as namespace:
-        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        _move_thread(namespace)
+
+
+@contextlib.contextmanager
+def visiting(name):
+    """For ranks in the test's process: this thread, the service loop and the threads they start."""
+
+    async def move_loop(namespace):
+        _move_thread(namespace)
+
+    def move(namespace):
+        service.spawn(move_loop(namespace)).result()
+        _move_thread(namespace)
+
+    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{name}") as away:
+        try:
+            move(away)
+            yield
+        finally:
+            move(home)
+
+
+def _move_thread(namespace):
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def unshare_mounts():
