@@ -16,6 +16,7 @@ from nuvec.group.activity import (
     BOTH_WAYS,
     NATIVE,
     Activity,
+    Calls,
     Tagger,
     abort_plain_calls,
     current_activity,
@@ -54,8 +55,8 @@ __all__ = [  # noqa: RUF022
     "ArrayT", "Call", "Pending", "Refusal", "Started", "Tag", "checked_tag", "integer",
     "is_blocking", "may_block", "running_loop", "starts_call", "sum_of_shares",
     # For adapters: carrying a request's tag
-    "BOTH_WAYS", "NATIVE", "Activity", "Scope", "abort_plain_calls", "current_activity",
-    "message_balance", "scope_of", "splits_of", "tagged_like", "tagger_of",
+    "BOTH_WAYS", "NATIVE", "Activity", "Calls", "Scope", "abort_plain_calls",
+    "current_activity", "message_balance", "scope_of", "splits_of", "tagged_like", "tagger_of",
     # For services
     "JobEnded", "ending_the_job", "has_native_calls", "heals", "leave_out_of_stats",
     "start_closing",

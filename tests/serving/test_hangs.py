@@ -9,6 +9,7 @@ import pytest
 
 import nuvec
 from nuvec import testing, wait
+from nuvec._internal import session_of
 from nuvec.serving import (
     BatchService,
     HandlerError,
@@ -133,14 +134,17 @@ async def test_one_ranks_error_is_raised_while_another_hangs(go, kind):
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
-async def test_a_load_that_hangs_is_raised_past_op_timeout(go, culprit):
+async def test_a_load_that_hangs_is_raised_past_op_timeout_and_form_timeout(go, culprit):
     def load(group):
         if group.rank == culprit:
             go.wait(30)
         return print
 
     async with unopened(NATIVE, 2, load, BRIEF, kind=BatchService) as served:
-        with pytest.raises(HandlerError, match=f"load on rank {culprit} has neither returned"):
+        object.__setattr__(session_of(served.groups[0]).options, "form_timeout", 0.3)
+        with pytest.raises(
+            HandlerError, match=f"load on rank {culprit} has neither .*form_timeout"
+        ):
             await served.front.__aenter__()
 
 
@@ -182,7 +186,7 @@ async def test_a_later_load_that_hangs_is_named_and_waited_for(go):
             await eventually(service.health)
             assert await service.call(False) == [1]
 
-    await testing.run(application, 2, options=nuvec.Options(**BRIEF))
+    await testing.run(application, 2, options=nuvec.Options(**BRIEF, form_timeout=1))
 
 
 # In processes of their own

@@ -139,7 +139,8 @@ async def test_a_load_that_returns_early_on_one_rank_is_raised(gone):
 
 async def looked_at(served, times=15):
     """Wait until rank 0 has had the time to take the request for stuck several times over."""
-    watch = served.front._run.side._member._watch
+    await eventually(lambda: served.front._run and served.front._run.side._joiner.latest)
+    watch = served.front._run.side._joiner.latest._watch
     until = watch._now + times * 0.02
     await eventually(lambda: watch._now > until)
 

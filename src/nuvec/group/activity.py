@@ -13,7 +13,7 @@ from nuvec.protocol.communicator import Communicator
 from nuvec.protocol.matching import Receive
 from nuvec.protocol.requests import ALL, Block, Request, Tag, label
 from nuvec.runtime.session import Session
-from nuvec.runtime.waiters import Waker, running_loop, wakes_this_loop
+from nuvec.runtime.waiters import Waker, running_loop, sleeper_of
 
 # What the descriptions of native code's calls start with, here and in the job's status.
 NATIVE = "MLX's"
@@ -33,9 +33,13 @@ class Calls(NamedTuple):
 
     made: int
     are_moving: bool  # a message is on its way in or out
-    are_awaited: bool
-    are_awaited_elsewhere: bool  # than on the loop that asks
-    endless: list[str]  # the descriptions of the awaited ones that have no timeout of their own
+    # By who waits, as in `sleeper_of`, or `NATIVE`: its calls that have no timeout of their own.
+    awaited: dict[object, list[str]]
+
+    @property
+    def threads(self) -> list[object]:
+        """Those that wait in a call."""
+        return [each for each in self.awaited if isinstance(each, int | str)]
 
 
 class Activity:
@@ -81,8 +85,8 @@ class Activity:
 
     def _calls(self, with_native: bool) -> Calls:
         driver, usual = self.scope.session.driver, (self.scope.default_timeout, math.inf)
-        made, endless = self.made, set()
-        are_moving = awaited = elsewhere = False
+        made, are_moving = self.made, False
+        awaited: dict[object, list[str]] = {}
         for communicator, request in self._in_flight():
             if isinstance(request, Receive):
                 inbox = driver.inboxes.get(request.topic)
@@ -90,15 +94,14 @@ class Activity:
             elif request.peer != ALL:
                 are_moving |= not communicator.requests.window.is_blocked(request)
             if waker := _waker_of(request):
-                awaited, elsewhere = True, elsewhere or not wakes_this_loop(waker)
+                endless = awaited.setdefault(sleeper_of(waker), [])
                 if request.timeout in usual:
-                    endless.add(request.describe())
+                    endless.append(request.describe())
         for native in driver.sequences.look().values() if with_native else ():
             made += native.collectives
             if native.waiting:
-                awaited = elsewhere = True
-                endless.add(NATIVE)
-        return Calls(made, are_moving, awaited, elsewhere, sorted(endless))
+                awaited[NATIVE] = [NATIVE]
+        return Calls(made, are_moving, awaited)
 
     def _end_awaited_calls(self) -> None:
         for communicator, request in self._in_flight():

@@ -103,6 +103,7 @@ class _LoopPipe(Pipe):
 class _ThreadPipe(Pipe):
     def __init__(self) -> None:
         super().__init__()
+        self.thread = threading.get_ident()
         self._readable = select.poll()
         self._readable.register(self.read_end, select.POLLIN)
 
@@ -169,8 +170,12 @@ def on_service_loop(callback: Callable[[], object]) -> Waker:
     return _pipe_of(None).waker(callback)
 
 
-def wakes_this_loop(waker: Waker) -> bool:
-    return waker.pipe is _pipes.get(id(running_loop()))
+def sleeper_of(waker: Waker) -> object:
+    """A blocked thread's id, the future that an asyncio task awaits, or else the waker."""
+    if isinstance(waker.pipe, _ThreadPipe):
+        return waker.pipe.thread
+    wake = waker.pipe.sleepers.get(waker.token)
+    return wake.args[0] if isinstance(wake, partial) and wake.func is _resolve else waker
 
 
 def current_task() -> object:

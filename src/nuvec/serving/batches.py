@@ -15,6 +15,7 @@ import contextvars
 import inspect
 import logging
 import math
+import threading
 import traceback
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -245,6 +246,7 @@ class Batches:
 
     def _call(self, activity: Watched, function: Callable[[Any], T], argument: object) -> T:
         current_activity.set(activity)
+        activity.thread = threading.get_ident()
         self._blocking[self] = activity
         try:
             return function(argument)

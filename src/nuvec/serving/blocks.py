@@ -12,6 +12,7 @@ from nuvec import AbortedError, Group, MismatchError, NuvecError
 from nuvec._internal import (
     NATIVE,
     Activity,
+    Calls,
     Scope,
     Tag,
     abort_plain_calls,
@@ -46,6 +47,7 @@ class Look(NamedTuple):
     state: int
     progress: int = 0
     calls: list[str] = []  # noqa: RUF012 (if it is blocked: those that may never end)
+    is_held: bool = False  # its own code is in those, and not just a task or a thread beside it
     is_alone: bool = False  # nothing else on this rank could make a call for it
 
     @property
@@ -55,17 +57,23 @@ class Look(NamedTuple):
 
 class Watched(Activity):
     state = State.BUSY  # never `BLOCKED`, which only a look can tell
+    thread = 0  # the one that runs its code, if that is blocking
 
-    def look(self, with_native: bool = True, has_threads: bool = False) -> Look:
-        """With `has_threads`, it is blocked only if one of those is."""
+    def holding(self, calls: Calls) -> list[object] | None:
+        """The sleepers that its own code cannot get past, or `None` if that is known to be busy."""
+        return [each for each in (self.thread, NATIVE) if each in calls.awaited]
+
+    def look(self, with_native: bool = True) -> Look:
         calls, state = self.calls(with_native), self.state
-        is_blocked = calls.are_awaited_elsewhere if has_threads else calls.are_awaited
         if calls.are_moving and state is not State.PAUSED:
             return Look(State.BUSY, calls.made)
-        if state is State.BUSY and is_blocked:
-            is_alone = not (self.strays or self.is_shared or NATIVE in calls.endless)
-            return Look(State.BLOCKED, calls.made, calls.endless, is_alone)
-        return Look(state, calls.made if state is State.BUSY else 0)
+        awaited = calls.awaited
+        if state is not State.BUSY or not awaited or (holding := self.holding(calls)) is None:
+            return Look(state, calls.made if state is State.BUSY else 0)
+        endless = {call for each in holding or awaited for call in awaited.get(each, ())}
+        is_shared = self.strays or self.is_shared or NATIVE in endless
+        is_alone = self.thread in holding and not is_shared
+        return Look(State.BLOCKED, calls.made, sorted(endless), bool(holding), is_alone)
 
 
 class Blocks(Watched):

@@ -35,6 +35,7 @@ from nuvec._internal import (
 from nuvec.serving import failures, threads
 from nuvec.serving.admission import Admission, Ending, Ticket
 from nuvec.serving.arguments import Arguments, unpack
+from nuvec.serving.awaits import waiter_of
 from nuvec.serving.blocks import Look, State, Stopped, settle
 from nuvec.serving.chain import TAG, Chain
 from nuvec.serving.errors import down
@@ -55,13 +56,16 @@ class _Part:
     number: int
     blocks: threads.Request
     ticket: Ticket | None  # on rank 0
-    task: asyncio.Task[None] | None = None  # while the handler runs
-    awaited: object = None  # what that task was waiting for at the last look
+    awaited: object = None  # what the handler was waiting for at the last look
     is_stopped: bool = False
     is_last_to_end: bool = False  # the ranks after this one have let go
     failures: list[Failure] = field(default_factory=list)  # on rank 0
     strays: list[Any] = field(default_factory=list)  # of the ranks after this one
     error: BaseException | None = None  # of rank 0's handler
+
+    @property
+    def task(self) -> asyncio.Task[None] | None:
+        return self.blocks.task
 
 
 class Handlers:
@@ -155,14 +159,12 @@ class Requests:
         if not ((part := self._parts.get(number)) and part.task):
             return Look(State.RETURNED if number == LOAD else State.FAILED)
         threads.make_room(part.blocks, self._tasks.values())
-        look = part.blocks.look(
-            len(self._tasks) == 1, bool(part.blocks.threads or part.blocks.jobs)
-        )
-        # A handler that sleeps or has woken is not blocked, though a task of its waits in a call.
-        before, part.awaited = part.awaited, getattr(part.task, "_fut_waiter", None)
-        if look.state == State.BLOCKED and (before is not part.awaited or _is_asleep(part.task)):
+        look = part.blocks.look(with_native=len(self._tasks) == 1)
+        # A handler that has woken is not blocked, though a task of its waits in a call.
+        before, part.awaited = part.awaited, waiter_of(part.task)
+        if look.state == State.BLOCKED and before is not part.awaited:
             return Look(State.BUSY, look.progress)
-        return look._replace(is_alone=False)  # Any task that it has started may yet make a call.
+        return look
 
     def give_up(self, number: int, failure: Failure, is_stuck: bool) -> None:
         if part := self._parts.get(number):
@@ -198,9 +200,9 @@ class Requests:
     ) -> None:
         tag = f"{TAG}/{number}"
         part = self._parts[number] = _Part(number, threads.Request(self._group, tag), ticket)
-        part.task = asyncio.create_task(self._run(part, streams, arguments), name=tag)
-        part.task.add_done_callback(partial(self._on_done, part))
-        self._tasks[part.task] = part.blocks
+        task = part.blocks.task = asyncio.create_task(self._run(part, streams, arguments), name=tag)
+        task.add_done_callback(partial(self._on_done, part))
+        self._tasks[task] = part.blocks
 
     async def _run(self, part: _Part, streams: bool, arguments: Arguments) -> None:
         view = part.blocks.view
@@ -245,7 +247,7 @@ class Requests:
 
     def _on_done(self, part: _Part, task: asyncio.Task[None]) -> None:
         self._tasks.pop(task, None)
-        part.task = part.awaited = None
+        part.blocks.task = part.awaited = None
         if task.cancelled() and not part.is_stopped:  # The handler has cancelled its own task.
             self._on_error(part, RuntimeError("the handler's task was cancelled"))
         elif not task.cancelled() and (error := task.exception()):  # It is no `Exception`.
@@ -314,13 +316,6 @@ class Requests:
         if self._admission and part.ticket:
             part.ticket.end(ending)
             self._admission.release(part.ticket)
-
-
-def _is_asleep(task: asyncio.Task[None]) -> bool:
-    inner: Any = task.get_coro()
-    while inner and getattr(inner, "cr_code", None) is not asyncio.sleep.__code__:
-        inner = getattr(inner, "cr_await", None)
-    return inner is not None
 
 
 async def _result_of(started: Any, streams: bool, emit: Emit) -> Any:

@@ -12,7 +12,8 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 
-from nuvec._internal import current_activity, in_own_thread
+from nuvec._internal import NATIVE, Calls, current_activity, in_own_thread
+from nuvec.serving.awaits import ends_of
 from nuvec.serving.blocks import Blocks, Stopped
 
 T = TypeVar("T")
@@ -67,8 +68,14 @@ class OneThread:
 class Request(Blocks):
     """A handler's activity, with the threads that work for it. The loop owns those lists."""
 
+    task: asyncio.Task[None] | None = None  # while the handler runs
     threads: Collection[asyncio.Future[Any]] = ()  # of `run_sync`
     jobs: Collection[Job] = ()  # for the loop's executor
+
+    def holding(self, calls: Calls) -> list[object] | None:
+        if self.threads or self.jobs:
+            return calls.threads or None
+        return [*ends_of(self.task, calls.awaited), *calls.awaited.keys() & {NATIVE}]
 
     def add_thread(self, thread: asyncio.Future[Any]) -> None:
         self.threads = threads = self.threads if isinstance(self.threads, set) else set()
@@ -171,5 +178,5 @@ def make_room(request: Request, requests: Collection[Request]) -> None:
     """
     if not request.jobs or request.is_in_executor:
         return
-    if any(each.is_in_executor and each.calls(False).are_awaited_elsewhere for each in requests):
+    if any(each.is_in_executor and each.calls(False).threads for each in requests):
         in_own_thread(next(iter(request.jobs)).run, "nuvec-run-sync")

@@ -6,9 +6,11 @@ order   ("look", numbers, stall)   `stall` is rank 0's latest finding, for the w
 report  ("seen", rank, looks)
 
 stuck     No rank is busy, and a call waits for a rank that has returned, or ranks that have only
-          one thread each wait for each other. That cannot end, so it fails.
+          one thread each wait for each other. That cannot end, so it fails. If the call may be
+          only a background task's or thread's, it first gets as long as a quiet activity.
 overdue   A rank has made no call for `op_timeout`, and another has returned or failed. It fails,
-          and the service is unhealthy until that rank's code has ended.
+          and the service is unhealthy until that rank's code has ended. A `load` is part of a
+          rank's start, so it gets `form_timeout` if that is longer.
 quiet     No rank has got further for `op_timeout`, or with none, `timeout`. It may only be slow,
           so it goes on. The service is unhealthy while quiet activities take all its places.
 """
@@ -134,12 +136,16 @@ class Watch:
             ranks = range(len(states))
             still = [rank for rank in ranks if self._now - record.since[rank] >= self._patience]
             late = [rank for rank in still if states[rank] == State.BUSY]
+            late = late or [
+                r for r in still if record.looks[r].calls and not record.looks[r].is_held
+            ]
             is_awaited = State.FAILED in states or any(states[r] == State.RETURNED for r in still)
-            if late and is_awaited and op_timeout_of(self._group) < math.inf:
+            seconds, option = self._allowance(number)
+            if late and is_awaited and self._now - record.since[late[0]] >= seconds:
                 overdue[number] = self._describe(number, late)
                 if not record.is_overdue:
                     record.is_overdue = True
-                    summary = f"has neither returned nor made a call for {self._limit}"
+                    summary = f"has neither returned nor made a call for {_limit(seconds, option)}"
                     self._give_up(number, Failure.found(late[0], summary), False)
             elif len(still) == len(states):
                 quiet[number] = self._describe(number, late)
@@ -153,18 +159,22 @@ class Watch:
         else:
             self._stall = None
 
-    @property
-    def _limit(self) -> str:
-        option = "op_timeout" if op_timeout_of(self._group) < math.inf else "timeout"
-        return f"{self._patience:g} s, which is the group's {option}"
+    def _allowance(self, number: int) -> tuple[float, str]:
+        """How far one rank may lag behind another, and the option that says so."""
+        limits = [(op_timeout_of(self._group), "op_timeout")]
+        if number == LOAD:
+            limits.append((session_of(self._group).options.form_timeout, "form_timeout"))
+        return max(limits)
 
     def _describe(self, number: int, late: list[int]) -> str:
+        option = "op_timeout" if op_timeout_of(self._group) < math.inf else "timeout"
+        limit = _limit(self._patience, option)
         what = "load" if number == LOAD else self._activities.kind
         if not late:
-            return f"{what} has got no further for {self._limit}. `nuvec status` shows the calls."
+            return f"{what} has got no further for {limit}. `nuvec status` shows the calls."
         addresses = {rank: address_of(self._group, rank) for rank in late}
         names = ", ".join(f"rank {r} ({at})" if at else f"rank {r}" for r, at in addresses.items())
-        return f"{what} on {names} has neither returned nor made a call for {self._limit}."
+        return f"{what} on {names} has neither returned nor made a call for {limit}."
 
     async def _find_stuck(self, records: dict[int, _Record]) -> None:
         suspects = {number: record for number, record in records.items() if self._is_idle(record)}
@@ -174,7 +184,7 @@ class Watch:
         status = await self._group.status()
         for number, record in suspects.items():
             is_current = number in self._activities.numbers() and self._is_idle(record)
-            if is_current and (failure := self._why_stuck(record, status)):
+            if is_current and (failure := self._why_stuck(number, record, status)):
                 record.since = [self._now] * len(record.since)
                 self._give_up(number, failure, True)
 
@@ -183,11 +193,15 @@ class Watch:
         is_old = self._now - max(record.since) >= STUCK_SECONDS
         return states == {State.BLOCKED} and is_old and not self._silent
 
-    def _why_stuck(self, record: _Record, status: Status) -> Failure | None:
+    def _why_stuck(self, number: int, record: _Record, status: Status) -> Failure | None:
         looks = record.looks
         waits = list(_waits(self._group, looks, status))
         blocked = {rank for rank, look in enumerate(looks) if not look.is_done}
         if blocked != {wait.rank for wait in waits} or not all(wait.awaited for wait in waits):
+            return None
+        is_long = self._now - max(record.since) >= self._patience
+        # A `load` may take any time, while something beside it waits.
+        if not (all(looks[rank].is_held for rank in blocked) or (is_long and number != LOAD)):
             return None
         for wait in waits:
             done = [rank for rank in wait.awaited if looks[rank].is_done]
@@ -195,12 +209,15 @@ class Watch:
                 summary = f"{RETURNED_EARLY}: rank {wait.rank} waits in {wait.call}"
                 return Failure.found(done[0], summary)
         is_sure = all(looks[rank].is_alone for rank in blocked)
-        is_long = self._now - max(record.since) >= self._patience
         if is_sure or (is_long and self._activities.kind == "the step"):
             others = "".join(f", and rank {wait.rank} in {wait.call}" for wait in waits[1:4])
             summary = f"waits in {waits[0].call}{others}, so the ranks wait for each other"
             return Failure.found(waits[0].rank, summary)
         return None
+
+
+def _limit(seconds: float, option: str) -> str:
+    return f"{seconds:g} s, which is the group's {option}"
 
 
 class _Wait(NamedTuple):
