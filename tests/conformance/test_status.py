@@ -107,8 +107,17 @@ async def test_ranks_that_use_different_tags_are_shown_with_them(tcp):
         assert calls_of(status) == [[("barrier", "a", [1, 2])], others, others]
         assert not status["well"] and 0 in status["holding_up"]
         assert "with tag 'a'" in status["summary"] and "with tag 'b'" in status["summary"]
+        assert "different groups" not in status["summary"]
         calls += [group.barrier(tag="a" if group.rank else "b") for group in ranks]
         await asyncio.gather(*calls)
+
+
+async def test_ranks_that_make_one_call_on_different_groups_are_told_so():
+    async with running(NATIVE, 2) as ranks:
+        parts = await ranks.each(lambda group: group.split(0))
+        calls = [ranks[0].barrier(tag="a"), parts[1].barrier(tag="a")]
+        assert (await ranks[0].status())["summary"].endswith("are on different groups.")
+        await asyncio.gather(*calls, ranks[1].barrier(tag="a"), parts[0].barrier(tag="a"))
 
 
 async def test_a_retry_that_a_rank_does_not_know_of_is_shown(tcp):

@@ -35,6 +35,7 @@ class _Wait(NamedTuple):
     rank: int
     call: Call
     awaited: list[int]
+    context: bytes
 
 
 def diagnose(survey: Survey, forming: Collection[int] = ()) -> Status:
@@ -61,7 +62,7 @@ def diagnose(survey: Survey, forming: Collection[int] = ()) -> Status:
                 if call.kind != "idle" and state == "running":
                     state = "waiting"
                 if awaited:
-                    waits.append(_Wait(rank, call, awaited))
+                    waits.append(_Wait(rank, call, awaited, context))
         late = lateness.get(rank, arrivals.Lateness())
         parts = snapshot.parts.values() if snapshot else ()
         ranks.append(
@@ -186,9 +187,13 @@ def _stall(waits: list[_Wait], ranks: list[RankStatus]) -> tuple[list[int], list
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         circle = sorted(set(error.args[1]))
-        calls = {w.rank: w.call for w in reversed(stalls) if not set(w.awaited).isdisjoint(circle)}
-        each = "; ".join(_waited([rank], calls[rank]) for rank in circle[:4])
-        return circle, [f"{_subject(circle, ranks)} wait for each other: {each}."]
+        oldest = {w.rank: w for w in reversed(stalls) if not set(w.awaited).isdisjoint(circle)}
+        each = "; ".join(_waited([rank], oldest[rank].call) for rank in circle[:4])
+        sentences = [f"{_subject(circle, ranks)} wait for each other: {each}."]
+        # Two groups may have the same ranks, and then nothing else tells their calls apart.
+        if len({oldest[rank].context for rank in circle}) > 1:
+            sentences.append("Those calls are on different groups.")
+        return circle, sentences
     return [], []
 
 
