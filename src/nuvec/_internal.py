@@ -29,7 +29,7 @@ from nuvec.group.reductions import start_sum_of_shares
 from nuvec.group.scope import Scope, checked_tag
 from nuvec.group.sequence import open_sequence
 from nuvec.group.status import status_at
-from nuvec.net.farewell import JobEnded, ending_the_job
+from nuvec.net.farewell import JobEnded, forming_with, has_served, is_ending
 from nuvec.net.service import in_own_thread
 from nuvec.protocol.requests import Tag
 from nuvec.protocol.status import RankStatus, Status
@@ -58,8 +58,8 @@ __all__ = [  # noqa: RUF022
     "BOTH_WAYS", "NATIVE", "Activity", "Calls", "Scope", "abort_plain_calls",
     "current_activity", "message_balance", "scope_of", "splits_of", "tagged_like", "tagger_of",
     # For services
-    "JobEnded", "ending_the_job", "has_native_calls", "heals", "leave_out_of_stats",
-    "start_closing",
+    "JobEnded", "forming_with", "has_native_calls", "has_served", "heals", "is_ending",
+    "leave_out_of_stats", "start_closing",
     # For adapters: standing in for another library's groups and handles
     "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "init_on",
     "on_service_loop", "waitable_of",

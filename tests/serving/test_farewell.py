@@ -1,12 +1,14 @@
 """A service that ends while a rank is missing ends on every worker that can be reached."""
 
 import asyncio
+import contextlib
 import signal
 
 import pytest
 
 import nuvec
 from nuvec import testing
+from nuvec.net.farewell import forming_with, is_ending
 from nuvec.serving import Service, member
 from tests.support.processes import set_variables
 from tests.support.values import eventually
@@ -58,3 +60,47 @@ async def test_so_do_those_that_wait_at_a_rendezvous(start):
     await job.run(serve_until_a_rank_is_lost)
     job[1].signal(signal.SIGKILL)
     await job.without(1).replies()
+
+
+@pytest.mark.parametrize("min_size", [None, 3])
+async def test_a_workers_farewell_does_not_end_a_later_job_on_the_same_ports(min_size):
+    options = nuvec.Options(min_size=min_size)
+
+    async def application(group):
+        await group.aclose()
+        if group.rank == 2:
+            with contextlib.suppress(TimeoutError), forming_with(is_ending):
+                async with asyncio.timeout(0.3):
+                    await nuvec.init_backend(options=options)
+        async with await nuvec.init_backend(options=options) as group:
+            await group.barrier()
+
+    await testing.run(application, 3)
+
+
+@pytest.mark.parametrize("min_size", [None, 3])
+async def test_but_it_ends_those_of_its_own_service_that_rank_0_cannot_reach(monkeypatch, min_size):
+    monkeypatch.setattr(member, "_FAREWELL_SECONDS", 0.1)
+    is_up, has_ended = asyncio.Event(), asyncio.Event()
+
+    async def application(group):
+        if group.rank == 1:
+            await Service(nothing).work()
+            return has_ended.set()
+        service = Service(nothing)
+        work = asyncio.create_task(service.__aenter__() if group.rank == 0 else service.work())
+        if group.rank == 0:
+            await work
+            testing.kill(group)
+            service._run.side._keeper.cancel()
+            return is_up.set()
+        await is_up.wait()
+        work.cancel()
+        await asyncio.wait([work])
+        with forming_with(is_ending):
+            farewell = asyncio.ensure_future(nuvec.init_backend())
+            await has_ended.wait()
+        farewell.cancel()
+        await asyncio.wait([farewell])
+
+    await testing.run(application, 3, options=nuvec.Options(min_size=min_size))

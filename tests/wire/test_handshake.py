@@ -201,3 +201,11 @@ def test_terms_that_decode_are_possible(patch, offset):
         assert terms.rank < terms.size
         assert terms.wire < terms.wires
         assert 0 < terms.timeout < math.inf
+
+
+@pytest.mark.parametrize("key", [KEY, None, b"another key, that only these tests use"])
+def test_only_a_rank_with_the_key_can_say_that_the_job_has_ended(key):
+    ending = {"instance": handshake.ENDING}
+    dialled = converse(dialler(key, **ending), listener())[1]
+    answered = converse(dialler(heeds_workers=True), listener(key, **ending))[0]
+    assert type(dialled) is type(answered) is (handshake.Ended if key == KEY else Unproven)

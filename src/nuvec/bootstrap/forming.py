@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 from nuvec.config import descriptors
 from nuvec.config.options import Options
 from nuvec.net import service, shared_memory
-from nuvec.net.farewell import is_ending
+from nuvec.net.farewell import has_served, is_ending
 from nuvec.net.listener import Handlers, Lease, Listener
 from nuvec.wire.handshake import ENDING, ID_BYTES, Purpose, Terms
 
@@ -38,6 +38,8 @@ def new_terms(purpose: Purpose, rank: int, size: int, wires: int, options: Optio
         instance,
         invariant=options.invariant,
         shared_memory=not shared_memory.why_unwanted(options),
+        # A `Member` outlasts its formings, so it decides for itself.
+        heeds_workers=has_served.get() or purpose is Purpose.MEMBERSHIP,
     )
 
 

@@ -280,7 +280,7 @@ class Member:
 
     async def _listen(self) -> None:
         address = await self._directory.listen(self._bound, self.options)
-        handlers = Handlers(self._terms, self._admit, self._take, self.close)
+        handlers = Handlers(self._terms, self._admit, self._take, self._on_error)
         self._listener = Listener(handlers, self.options, self._bound)
         await self._listener.open(())
         self._gossip.update(address=address)
@@ -301,8 +301,9 @@ class Member:
         self._refusals.pop(peer, None)
         try:
             return await self._diallers[peer].dial(addresses)
-        except JobEnded:
-            raise
+        except JobEnded as error:
+            self._on_error(error)
+            return None
         except NuvecError as error:
             self._refusals[peer] = f"That is because {error}"
             await anyio.sleep(_AFTER_A_REFUSAL)
@@ -310,6 +311,11 @@ class Member:
             if len(self._gossip.records) == 1 and not self._state.own.formed:
                 raise
             return None
+
+    def _on_error(self, error: Exception) -> None:
+        """A worker's farewell to a rank that has been in no group may be an earlier job's."""
+        if not (isinstance(error, JobEnded) and error.told_by) or self._state.own.formed:
+            self.close(error)
 
     def _admit(self, caller: Terms) -> Verdict:
         if self._is_silent:

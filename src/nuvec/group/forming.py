@@ -7,7 +7,7 @@ from typing import Any
 
 from nuvec.group.api import Group, scope_of
 from nuvec.net import service
-from nuvec.net.farewell import is_ending
+from nuvec.net.farewell import has_served, is_ending
 from nuvec.runtime import ctrl_c
 from nuvec.runtime.call import Call, Pending
 
@@ -22,7 +22,8 @@ class Forming:
         self._task: asyncio.Task[Any] | None = None
         self._group: Group | None = None
         self._called_off = False
-        self._is_ending = is_ending.get()  # The service loop has another context.
+        # The service loop has another context.
+        self._is_ending, self._has_served = is_ending.get(), has_served.get()
         try:
             self.future: concurrent.futures.Future[Group] = service.spawn(self._run(coroutine))
         except BaseException:  # The service loop could not start.
@@ -35,6 +36,7 @@ class Forming:
     async def _run(self, coroutine: Coroutine[Any, Any, Group]) -> Group:
         self._task = asyncio.current_task()
         is_ending.set(self._is_ending)
+        has_served.set(self._has_served)
         try:
             if self._called_off:
                 raise asyncio.CancelledError

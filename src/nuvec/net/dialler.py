@@ -82,8 +82,8 @@ class Dialler:
         except handshake.Busy as error:
             self._answered = self.was_busy = True
             self._report(address, f"it {error}")
-        except handshake.Ended:
-            raise JobEnded from None
+        except handshake.Ended as ended:
+            raise JobEnded(told_by=ended.rank) from None
         except handshake.HandshakeError as error:
             raise self._fatal(address, error) from None
         finally:

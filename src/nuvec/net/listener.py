@@ -207,9 +207,9 @@ class Listener:
             if handlers and is_current and plain in self._handshaking:
                 kept = True
                 self._collect(stream, memory, caller, handlers)
-        except handshake.Ended:
+        except handshake.Ended as ended:
             if handlers:
-                handlers.on_error(JobEnded())
+                handlers.on_error(JobEnded(told_by=ended.rank))
         except handshake.HandshakeError as error:
             self._refuse(type(error), source, str(error))
         except OSError as error:

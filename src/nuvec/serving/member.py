@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Protocol
 
 from nuvec import ConfigError, Group, GroupTimeoutError, NuvecError
-from nuvec._internal import JobEnded, ending_the_job, session_of, start_closing
+from nuvec._internal import JobEnded, forming_with, has_served, is_ending, session_of, start_closing
 from nuvec.serving import failures, healing
 from nuvec.serving.admission import Admission, Ticket
 from nuvec.serving.blocks import Look
@@ -277,7 +277,8 @@ class Joiner:
         pause = _FIRST_PAUSE
         while True:
             try:
-                return await self.join(is_first=False)
+                with forming_with(has_served, self._admission is None and bool(self.latest)):
+                    return await self.join(is_first=False)
             except Exception as error:
                 if isinstance(error, JobEnded) and self._admission is None:
                     raise
@@ -290,6 +291,6 @@ class Joiner:
 
     async def say_farewell(self) -> None:
         """Tell the ranks that are waiting in `connect` that the service has ended."""
-        with contextlib.suppress(Exception), ending_the_job():
+        with contextlib.suppress(Exception), forming_with(is_ending):
             async with asyncio.timeout(_FAREWELL_SECONDS):
                 await (await self._connect()).aclose()

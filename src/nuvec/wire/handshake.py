@@ -90,6 +90,10 @@ class Disagreed(HandshakeError):
 class Ended(HandshakeError):
     """The peer says that the job has ended."""
 
+    def __init__(self, rank: int) -> None:
+        super().__init__("says that the job has ended")
+        self.rank = rank
+
 
 class NoCommonVersion(Disagreed):
     """The listener has no version in common with this dialler."""
@@ -115,9 +119,10 @@ class Terms:
     wire: int = 0
     control: bool = False
     attempt: int = 0  # shared by the connections that are to make one link
+    heeds_workers: bool = False  # Not sent. Whether any rank may say `ENDING`, or only rank 0.
 
     def encode(self) -> bytes:
-        return _TERMS.pack(*astuple(self))
+        return _TERMS.pack(*astuple(self)[:-1])
 
     @classmethod
     def decode(cls, data: bytes) -> "Terms":
@@ -235,8 +240,9 @@ def answer(
 
 
 def _check_not_ended(mine: Terms, theirs: Terms) -> None:
-    if theirs.instance == ENDING != mine.instance and mine.purpose is not Purpose.STATUS:
-        raise Ended("says that the job has ended")
+    is_heeded = mine.purpose is not Purpose.STATUS and (theirs.rank == 0 or mine.heeds_workers)
+    if theirs.instance == ENDING != mine.instance and is_heeded:
+        raise Ended(theirs.rank)
 
 
 def _claim(dialler: Terms) -> str:
