@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 
+import anyio
 import pytest
 
 from nuvec import wait
@@ -37,6 +38,21 @@ async def under_a_timeout(receive, go):
             await receive
 
 
+async def under_wait_for(receive, go):
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(receive, 0.3)
+
+
+async def under_move_on_after(receive, go):
+    with anyio.move_on_after(0.3):
+        await receive
+
+
+async def under_fail_after(receive, go):
+    with contextlib.suppress(TimeoutError), anyio.fail_after(0.3):
+        await receive
+
+
 async def asleep(receive, go):
     listener = asyncio.create_task(receive)
     await asyncio.sleep(0.3)
@@ -46,6 +62,7 @@ async def asleep(receive, go):
 @pytest.mark.every_loop
 async def test_a_handler_is_not_stuck_in_a_receive_that_it_can_do_without():
     go, ways = asyncio.Event(), [beside_a_listener, first_of_two, under_a_timeout, asleep]
+    ways += under_wait_for, under_move_on_after, under_fail_after
 
     async def handler(group, way):
         if group.rank:
@@ -71,14 +88,27 @@ async def test_one_that_cannot_is_stuck_through_its_tasks_and_whatever_else_tick
             tasks.create_task(tick())
             tasks.create_task(receive)
 
+    async def in_one_of_anyios(receive):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(in_a_task_group, receive)
+
+    async def in_wait(receive):
+        try:
+            await asyncio.wait(
+                [task := asyncio.create_task(receive)], return_when="FIRST_COMPLETED"
+            )
+        finally:
+            task.cancel()
+
     ways = [asyncio.ensure_future, lambda receive: asyncio.gather(tick(), receive), in_a_task_group]
+    ways += in_one_of_anyios, in_wait
 
     async def handler(group, way):
         if group.rank:
             await ways[way](group.recv_like(X, 0))
 
     async with serving(NATIVE, 2, handler, {"timeout": 600}) as served:
-        for error in await asyncio.gather(*map(served.call, range(3)), return_exceptions=True):
+        for error in await asyncio.gather(*map(served.call, range(5)), return_exceptions=True):
             assert "rank 0 returned while" in str(error)
 
 
