@@ -13,13 +13,13 @@ from nuvec.config.addresses import Address
 from nuvec.config.environment import RingSetup
 from nuvec.config.options import Options
 from nuvec.group.activity import (
-    BOTH_WAYS,
     NATIVE,
     Activity,
     Calls,
     Tagger,
     abort_plain_calls,
     current_activity,
+    is_askew,
 )
 from nuvec.group.api import Group, scope_of
 from nuvec.group.arguments import integer
@@ -55,8 +55,8 @@ __all__ = [  # noqa: RUF022
     "ArrayT", "Call", "Pending", "Refusal", "Started", "Tag", "checked_tag", "integer",
     "is_blocking", "may_block", "running_loop", "starts_call", "sum_of_shares",
     # For adapters: carrying a request's tag
-    "BOTH_WAYS", "NATIVE", "Activity", "Calls", "Scope", "abort_plain_calls",
-    "current_activity", "message_balance", "scope_of", "splits_of", "tagged_like", "tagger_of",
+    "NATIVE", "Activity", "Calls", "Scope", "abort_plain_calls", "current_activity",
+    "is_askew", "message_balance", "scope_of", "splits_of", "tagged_like", "tagger_of",
     # For services
     "JobEnded", "forming_with", "has_native_calls", "has_served", "heals", "is_ending",
     "leave_out_of_stats", "start_closing",

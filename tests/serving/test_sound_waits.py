@@ -191,3 +191,31 @@ async def test_a_task_that_outlives_its_request_can_call_on_an_outside_group():
         await served.settled()
         go.set()
         assert await asyncio.gather(*tasks) == [2, 2]
+
+
+@pytest.mark.parametrize("is_answered", [False, True])
+async def test_a_cancel_spares_outside_code_that_the_handler_talks_to(is_answered):
+    has_asked = asyncio.Event()
+
+    async def echo(group):
+        while question := await group.recv_object(1, tag="own"):
+            if is_answered:
+                await group.send_object(question, 1, tag="own")
+            has_asked.set()
+
+    async def handler(view, is_endless):
+        if view.rank and is_endless:
+            await served.groups[1].send_object("question", 0, tag="own")
+            await served.groups[1].recv_object(0, tag="own")
+            await for_ever()
+
+    async with unopened(NATIVE, 2, handler) as served:
+        outside = asyncio.create_task(echo(served.groups[0]))
+        async with served.front:
+            request = asyncio.create_task(served.call(True))
+            await has_asked.wait()
+            request.cancel()
+            await eventually(lambda: not served.health().running)
+            await served.call(False)
+            await served.groups[1].send_object(None, 0, tag="own")
+            await outside

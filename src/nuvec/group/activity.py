@@ -3,6 +3,7 @@
 import contextvars
 import math
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,8 +19,8 @@ from nuvec.runtime.waiters import Waker, running_loop, sleeper_of
 # What the descriptions of native code's calls start with, here and in the job's status.
 NATIVE = "MLX's"
 
-# How calls have used a tag. A collective does both.
-_SENDS, _RECEIVES, BOTH_WAYS = 1, 2, 3
+# How a tag has been used. The last is for messages of code that is no activity's.
+_SENDS, _RECEIVES, _COLLECTIVES, _OUTSIDE = 1, 2, 4, 8
 _MOST_STRAYS = 256
 _ENDED = "the request that made its calls has ended"
 
@@ -66,7 +67,7 @@ class Activity:
         weakref.finalize(child.plans, service.call_soon, *closing).atexit = False
 
     def note_stray(self, communicator: Communicator, call: Request | None, tag: Tag | None) -> None:
-        key, ways = (communicator.context, tag), BOTH_WAYS
+        key, ways = (communicator.context, tag), _COLLECTIVES
         if call and call.peer != ALL:
             ways = _RECEIVES if isinstance(call, Receive) else _SENDS
         if ways & ~self.strays.get(key, 0):
@@ -133,6 +134,22 @@ class Tagger:
         self._loop = running_loop()  # the service's, whose own calls are no step's
         # Per service, its step or `load`. What other threads call meanwhile may be on its behalf.
         self.blocking: dict[object, Activity] = {}
+        # The latest, as in `Activity.strays`. Any thread may add one.
+        self.outside: OrderedDict[tuple[bytes, Tag | None], int] = OrderedDict()
+        session.do(self._note_listeners, session)
+
+    def _note_listeners(self, session: Session) -> None:
+        for communicator in session.rank.communicators.values():
+            for request in _requests_of(communicator):
+                self._note_outside(communicator, request, request.tag)
+
+    def _note_outside(
+        self, communicator: Communicator, call: Request | None, tag: Tag | None
+    ) -> None:
+        if tag is not None and call and call.peer != ALL:
+            self.outside[communicator.context, tag] = _OUTSIDE
+            if len(self.outside) > _MOST_STRAYS:
+                self.outside.popitem(last=False)
 
     def __call__(
         self, communicator: Communicator, call: Request | None, tag: Tag | None, view: Block | None
@@ -149,6 +166,8 @@ class Tagger:
                 activity.note_stray(communicator, call, tag)
             if own is not None:
                 return tag, view
+        else:
+            self._note_outside(communicator, call, tag)
         for other in () if running_loop() is self._loop else list(self.blocking.values()):
             if other is not activity:
                 other.is_shared = True
@@ -163,6 +182,14 @@ def on_split(child: Scope) -> None:
     activity = current_activity.get()
     if activity and activity.scope.session is child.session and activity.scope.tag is not None:
         activity.on_split(child)
+
+
+def is_askew(ways: int) -> bool:
+    """Whether a stopped request may have left calls under a tag that the next would pair with.
+
+    If messages have an end outside the handlers, that code goes on, and its calls have to stay.
+    """
+    return bool(ways & _COLLECTIVES) or ways == _SENDS | _RECEIVES
 
 
 def abort_plain_calls(scope: Scope, tag: Tag) -> None:

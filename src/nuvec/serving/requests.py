@@ -25,10 +25,10 @@ from typing import Any
 import nuvec.mlx
 from nuvec import Group, backends
 from nuvec._internal import (
-    BOTH_WAYS,
     current_activity,
     has_native_calls,
     in_own_thread,
+    is_askew,
     start_closing,
     tagger_of,
 )
@@ -85,7 +85,6 @@ class Handlers:
     def runner_for(self, chain: Chain, admission: Admission | None) -> "Requests":
         self._uses_mlx |= bool(self._group and has_native_calls(self._group))
         self._group = chain.group
-        tagger_of(chain.group)
         return Requests(self._handler, chain, admission, self._tasks, self._uses_mlx)
 
     async def aclose(self, seconds: float) -> None:
@@ -115,7 +114,7 @@ class Requests:
     ) -> None:
         self._handler, self._chain, self._group = handler, chain, chain.group
         self._admission, self._tasks = admission, tasks
-        self._uses_mlx = uses_mlx
+        self._uses_mlx, self._outside = uses_mlx, tagger_of(chain.group).outside
         self._parts: dict[int, _Part] = {}
         self._settling: set[asyncio.Task[None]] = set()
         self.places = admission.max_running if admission else 0
@@ -289,14 +288,14 @@ class Requests:
             part.is_last_to_end, part.strays = True, list(strays)
             return
         ways = dict(part.blocks.strays) if part else {}
-        for context, tag, used in strays:
+        outside = [(*key, used) for key, used in list(self._outside.items())]
+        for context, tag, used in (*strays, *outside):
             ways[context, tag] = used | ways.get((context, tag), 0)
         if self._admission is None:
             self._parts.pop(number, None)
             self._chain.up("ended", number, [(*key, used) for key, used in ways.items()])
         elif part:
-            # A tag with only one end in the handlers has the other in code that goes on.
-            askew = {key for key, used in ways.items() if used == BOTH_WAYS}
+            askew = {key for key, used in ways.items() if is_askew(used)}
             in_use = [each.blocks.strays for each in self._parts.values() if each is not part]
             if (askew := askew.difference(*in_use)) and not self._is_halted:
                 self._chain.down(order := ["settle", list(askew)])
