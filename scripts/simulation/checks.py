@@ -18,7 +18,7 @@ from unittest import mock
 
 from nuvec import NoRouteError, PeerLostError
 from nuvec.plans.direct import LEAST_RANKS
-from nuvec.protocol import causes, flow_control, tags, trimming
+from nuvec.protocol import causes, flow_control, tagging, trimming
 from nuvec.protocol.communicator import Communicator
 from nuvec.wire import frames
 from scripts.simulation.host import TIMEOUT, Cluster
@@ -46,7 +46,8 @@ def violation_in(scenario: Scenario, trace: list[str] | None = None) -> str | No
     world = World(scenario.timing)
     world.trace = trace
     try:
-        with mock.patch.object(tags, "REMEMBERED", 0 if scenario.forgets else tags.REMEMBERED):
+        remembered = 0 if scenario.forgets else tagging.REMEMBERED
+        with mock.patch.object(tagging, "REMEMBERED", remembered):
             _run(world, scenario)
     except Exception as error:
         return str(error) if isinstance(error, Violation) else f"nuvec raised {error!r}"
@@ -204,4 +205,4 @@ def _tags_in_use(group: Communicator) -> Iterator[bytes]:
         if state.aborting or has_mail or not is_excused:
             yield state.id
     if group.rank == 0:
-        yield from [*group.tags.idle, *group.tags.indices][trimming.IDLE_TAGS + 1 :]
+        yield from [*group.tags.idle, *dict(group.tags.indices.items())][trimming.IDLE_TAGS + 1 :]

@@ -14,7 +14,7 @@ from nuvec.protocol.gossip import Gossip
 from nuvec.protocol.rank import Rank
 from nuvec.protocol.roll_call import RollCall
 from nuvec.protocol.routes import Routes
-from nuvec.protocol.tag_set import TagSet
+from nuvec.protocol.tag_map import TagMap
 from nuvec.protocol.tagging import Tagging
 from nuvec.protocol.tags import TagTable
 
@@ -127,14 +127,16 @@ def silent_rank_is_taken_for_a_missing_route() -> AbstractContextManager[Any]:
 
 def forgotten_tag_is_used_again() -> AbstractContextManager[Any]:
     """What is past the limit is dropped without a trace."""
-    return mock.patch.object(TagSet, "add", lambda *_: None)
+    return mock.patch.object(TagMap, "__contains__", lambda *_: False)
 
 
 def trim_misses_a_rank_that_is_elsewhere() -> AbstractContextManager[Any]:
     """Only a rank that has ended the same blocks as rank 0 takes them off its index."""
 
     def trim(original: Any, table: Any, tag_id: bytes, count: int, index: int) -> None:
-        original(table, tag_id, count, index if table.indices.get(tag_id) == index else 0)
+        original(
+            table, tag_id, count, index if dict(table.indices.items()).get(tag_id) == index else 0
+        )
 
     return _around(TagTable, "trim", trim)
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from nuvec import AbortedError, GroupTimeoutError, MismatchError
-from nuvec.protocol import tag_set, tags, trimming
-from nuvec.protocol.tag_set import TagSet
+from nuvec.protocol import tag_map, tagging, trimming
 from tests.support.clusters import NATIVE, running
 from tests.support.internals import busy_tags, communicator_of
 from tests.support.services import Served, for_ever
@@ -19,7 +18,7 @@ LIMIT = 20
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(tags, "REMEMBERED", LIMIT)
+    monkeypatch.setattr(tagging, "REMEMBERED", LIMIT)
     monkeypatch.setattr(trimming, "IDLE_TAGS", 4)
 
 
@@ -94,13 +93,12 @@ async def test_a_rank_that_never_comes_to_the_aborts_stays_healthy_in_bounded_me
 
 
 async def test_however_many_tags_are_forgotten_no_other_is_taken_for_one(monkeypatch):
-    monkeypatch.setattr(tag_set, "BUCKETS", 1)
-    monkeypatch.setattr(tag_set, "PER_BUCKET", 4)
+    monkeypatch.setattr(tag_map, "BUCKETS", 1)
+    monkeypatch.setattr(tag_map, "PER_BUCKET", 4)
     async with running(NATIVE, 3) as ranks:
         for number in range(3 * LIMIT):
             for group in ranks[1], ranks[2]:
                 abort(group, f"aborted {number}")
-                pass_through(group, f"finished {number}")
             await settle(ranks)
         for tag in range(LIMIT):
             for group in ranks:
@@ -132,9 +130,7 @@ async def test_a_service_whose_requests_are_cancelled_never_forgets_anything(mon
         task.cancel()
         await asyncio.wait([task])
 
-    forgotten = []
-    monkeypatch.setattr(TagSet, "add", forgotten.append)
-    monkeypatch.setattr(tags, "REMEMBERED", 60)
+    monkeypatch.setattr(tagging, "REMEMBERED", 60)
     async with running(NATIVE, 3) as ranks:
         parts = await ranks.each(lambda group: group.split(0, 2 - group.rank))
         served = Served(ranks, handler)
@@ -143,7 +139,7 @@ async def test_a_service_whose_requests_are_cancelled_never_forgets_anything(mon
                 await asyncio.gather(*(request(served, n) for n in range(first, first + 5)))
                 await served.settled()
             await eventually(lambda: not any(map(busy_tags, parts)))
-            assert not forgotten
+            assert not any(communicator_of(g).tagging.forgotten.size for g in (*ranks, *parts))
         await asyncio.gather(*served.workers)
 
 
@@ -162,31 +158,42 @@ async def test_a_block_with_no_collective_is_aborted_long_after_another_rank_lef
         assert await ranks.each(lambda group: block_sum(group, 1, "job")) == [2, 2]
 
 
-async def test_a_tag_whose_index_is_lost_works_until_it_is_aborted():
+@pytest.mark.parametrize("ahead", [0, 1])
+async def test_a_rank_that_is_far_ahead_in_blocks_with_no_collective_retries_the_right_one(ahead):
     async with running(NATIVE, 2) as ranks:
-        for tag in range(2 * LIMIT):
-            pass_through(ranks[1], tag)
-        assert len(communicator_of(ranks[1]).tags.indices) == LIMIT
-        pass_through(ranks[0], 1)
-        assert await ranks.each(lambda group: block_sum(group, 1, 1)) == [2, 2]
-
-        abort(ranks[0], 0)
+        for tag in range(5 * LIMIT):
+            pass_through(ranks[ahead], tag)
         await settle(ranks)
-        retry = asyncio.ensure_future(block_sum(ranks[0], 1, 0))
-        with pytest.raises(AbortedError):
-            await block_sum(ranks[1], 1, 0)
-        await check_fails_at_the_limit(ranks, block_sum(ranks[1], 10, 0))
-        await check_fails_at_the_limit(ranks, retry)
+        abort(ranks[1 - ahead], 0)
+        await settle(ranks)
+        assert await ranks.each(lambda group: block_sum(group, 1, 0)) == [2, 2]
 
 
-async def test_a_forgotten_refusal_does_not_pair_the_next_call_with_the_refused_one():
+async def test_two_ranks_go_on_using_old_tags_for_blocks_that_rank_0_never_enters():
+    async def exchange(tag):
+        with ranks[1].tagged(tag) as sender, ranks[2].tagged(tag) as receiver:
+            await sender.send_object(tag, 2)
+            assert await receiver.recv_object(1) == tag
+
+    async with running(NATIVE, 3) as ranks:
+        for tag in range(5 * LIMIT):
+            pass_through(ranks[1], tag), pass_through(ranks[2], tag)
+        abort(ranks[1], 0), abort(ranks[2], 0)
+        await settle(ranks)
+        await exchange(0)
+        assert all(group.health() for group in ranks)
+
+
+async def test_an_old_refusal_is_a_mismatch_only_if_the_other_ranks_did_not_refuse_too():
     async with running(NATIVE, 2) as ranks:
-        waiting = ranks[1].all_sum(np.array(1), tag=0)
-        for tag in range(2 * LIMIT):
-            with pytest.raises(TypeError):
-                ranks[0].all_sum("no array", tag=tag)
-        await check_fails_at_the_limit(ranks, ranks[0].all_sum(np.array(10), tag=0))
-        await check_fails_at_the_limit(ranks, waiting)
+        for tag in range(5 * LIMIT):
+            for group in ranks if tag else [ranks[0]]:
+                with pytest.raises(TypeError):
+                    group.all_sum("no array", tag=tag)
+        calls = [group.all_sum(np.array(1), tag=0) for group in ranks]
+        for error in await asyncio.gather(*calls, return_exceptions=True):
+            assert isinstance(error, MismatchError) and "after 1 refused calls" in str(error)
+        assert await ranks.each(lambda group: group.all_sum(np.array(1), tag=1)) == [2, 2]
 
 
 async def test_a_forgotten_timeout_in_no_block_fails_the_group_too():

@@ -12,7 +12,7 @@ Nothing here touches a lock, a clock, a thread, a socket or an engine, so a simu
         ├── TaskGuard         task_guard.py        untagged collectives belong to one task at a time
         ├── TagTable          tags.py              where each call stands among its tag's
         │   ├── Mailbox       matching.py          which receive gets which message
-        │   └── TagSet        tag_set.py           the tags of which something was forgotten
+        │   └── TagMap        tag_map.py           a number for each of very many tags
         ├── Trimmer           trimming.py          forgetting tags that are no longer used
         ├── Tagging           tagging.py           which block each call belongs to
         │   └── Abort         aborts.py            giving up a block, on every rank

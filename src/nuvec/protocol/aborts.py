@@ -44,7 +44,7 @@ class Abort:
     # A rank that is far behind holds many of these.
     __slots__ = (
         "_ahead", "_cut_at", "_cutoff", "_departures", "_hit", "_holdouts", "_in_doubt",
-        "_is_unsure", "_mixed", "_outbox", "_proposals", "_relay", "_requests", "_rounds", "_spans",
+        "_mixed", "_outbox", "_proposals", "_relay", "_requests", "_rounds", "_spans",
         "_trimmer", "_unplaced", "_vote", "refusal", "state", "weight",
     )  # fmt: skip
 
@@ -56,10 +56,8 @@ class Abort:
         requests: RequestTable,
         trimmer: Trimmer,
         departures: Departures,
-        is_unsure: bool,
     ) -> None:
-        """`is_unsure` if this rank has forgotten how many blocks of the tag it has ended."""
-        self.state, self._is_unsure = state, is_unsure
+        self.state = state
         # If the tag is forgotten, this gives the error for a block that no abort ends.
         self.refusal: Callable[[], Cause] | None = None
         self.weight = 0  # how many aborts it stood for, after the last `advance`
@@ -230,7 +228,6 @@ class Abort:
             [self._void_serials(span) for span in self._spans],
             opens,
             is_mixed and not (self._in_doubt or self._spans[0].plain),
-            self._is_unsure,
             released,
             relay.linked(),
             direct=False,

@@ -161,8 +161,8 @@ def aborted(rank: int, tag: str, why: str) -> Cause:
 def forgotten(rank: int, limit: int) -> Cause:
     return Cause(
         "MismatchError",
-        f"rank {rank} has come to a tag whose past may be forgotten, since a rank is over the "
-        f"limit of {limit:,} aborts, blocks or refused calls in which it may differ from the rest",
+        f"rank {rank} has come to a tag whose abort it has had to forget, since it is over the "
+        f"limit of {limit:,} aborts of blocks that it has yet to enter",
         "Have every rank enter every tagged block, and keep them in step with a collective now "
         "and then. Call init_backend() again.",
     )

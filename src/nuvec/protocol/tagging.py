@@ -6,8 +6,7 @@
 3. A plain block that is aborted stays in force until the program has been given the error. A block
    that is entered before then is the one that the other ranks gave up.
 4. A program may never come to a block that another rank gave up, so only so many aborts are kept.
-   The tag of an older one is *forgotten*. So is a tag that is aborted after its index was lost:
-   on every rank, if the index was that of blocks which the others may have yet to come to.
+   The tag of an older one is *forgotten*.
 5. A rank that comes to a forgotten tag cannot tell the others' block, so the group fails.
 """
 
@@ -15,7 +14,7 @@ import math
 from collections import OrderedDict
 from itertools import islice
 
-from nuvec.protocol import causes, tags
+from nuvec.protocol import causes
 from nuvec.protocol.aborts import Abort
 from nuvec.protocol.actions import Outbox, Pause
 from nuvec.protocol.departures import Departures
@@ -23,9 +22,12 @@ from nuvec.protocol.relay import Relay
 from nuvec.protocol.request_table import RequestTable
 from nuvec.protocol.requests import ALL, Block, Request, Tag, label
 from nuvec.protocol.routes import Routes
+from nuvec.protocol.tag_map import TagMap
 from nuvec.protocol.tags import TagState, TagTable
 from nuvec.protocol.trimming import Trimmer
 from nuvec.wire.notices import Aborted, Cause
+
+REMEMBERED = 32768  # aborts that this rank has yet to come to
 
 
 class Tagging:
@@ -40,6 +42,7 @@ class Tagging:
         routes: Routes,
     ) -> None:
         self.aborts: OrderedDict[bytes, Abort] = OrderedDict()  # by tag id, the oldest first
+        self.forgotten = TagMap()
         self.failure: Cause | None = None  # what the group has to fail with, by rule 5
         self._weight = 0  # of all those aborts
         self._parts = outbox, relay, requests, trimmer, departures
@@ -106,10 +109,7 @@ class Tagging:
     def on_vote(self, rank: int, vote: Aborted) -> None:
         state = self._tags.open_id(vote.tag)
         if state is not self._tags.untagged:
-            abort = self._abort_of(state)
-            if vote.unsure:
-                self._refuse(abort)
-            abort.on_vote(rank, vote)
+            self._abort_of(state).on_vote(rank, vote)
             self.review(state)
 
     def on_released(self, rank: int, tag_id: bytes) -> None:
@@ -134,7 +134,7 @@ class Tagging:
                 state.aborting = False
                 del self.aborts[state.id]
             self._routes.release(state.topic)
-            if self._weight > tags.REMEMBERED:
+            if self._weight > REMEMBERED:
                 self._forget_oldest()
         self._tags.tidy(state)
         self._trimmer.review()
@@ -150,7 +150,7 @@ class Tagging:
 
     def _begin(self, state: TagState, plain: bool) -> Block:
         block = state.begin_block(plain, self._outbox.serial)
-        if state.aborting or state.id in self._tags.forgotten:
+        if state.aborting or state.id in self.forgotten:
             self._abort_of(state).place(block)
         else:
             state.place_block(block)
@@ -159,31 +159,26 @@ class Tagging:
     def _abort_of(self, state: TagState) -> Abort:
         if not state.aborting:
             state.aborting = True
-            table = self._tags
-            is_unsure = state.id in table.was_ahead
-            abort = self.aborts[state.id] = Abort(state, *self._parts, is_unsure)
-            if is_unsure or state.id in table.was_behind or state.id in table.forgotten:
-                self._refuse(abort)
+            abort = self.aborts[state.id] = Abort(state, *self._parts)
+            if state.id in self.forgotten:
+                abort.refusal = self._refusal
         return self.aborts[state.id]
-
-    def _refuse(self, abort: Abort) -> None:
-        self._tags.forgotten.add(abort.state.id)
-        abort.refusal = self._refusal
 
     def _forget_oldest(self) -> None:
         # Two tries each time get past those that are still in use.
         for tag_id, abort in list(islice(self.aborts.items(), 2)):
             if not abort.can_be_forgotten:
                 self.aborts.move_to_end(tag_id)
-            elif self._weight > tags.REMEMBERED:
+            elif self._weight > REMEMBERED:
                 self._weight -= abort.weight
-                self._tags.forgotten.add(tag_id)
+                if tag_id not in self.forgotten:
+                    self.forgotten.add(tag_id)
                 abort.forget()
                 abort.state.aborting = False
                 del self.aborts[tag_id]
                 self._tags.tidy(abort.state)
 
     def _refusal(self) -> Cause:
-        self.failure = self.failure or causes.forgotten(self._rank, tags.REMEMBERED)
+        self.failure = self.failure or causes.forgotten(self._rank, REMEMBERED)
         self._outbox.tick_by(-math.inf)
         return self.failure

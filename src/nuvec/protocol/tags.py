@@ -7,19 +7,16 @@
 3. A block is remembered while it is the tag's latest, or while anything of it is in flight.
 4. A tag with nothing in flight is *idle*. It is forgotten once its count and index have been
    trimmed away, as `trimming.py` explains.
-5. No trim removes an index that differs from rank 0's, or a count of refused calls. Only so many of
-   those are kept. The tags of older ones are only listed, for `tagging.py` to refuse.
+5. No trim removes an index that differs from rank 0's, or a count of refused calls. Those take a
+   few bytes each, up to the bound in `tag_map.py`.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator
 
 from nuvec.protocol.matching import Mailbox
 from nuvec.protocol.requests import ALL, Block, Tag
-from nuvec.protocol.tag_set import TagSet
+from nuvec.protocol.tag_map import TagMap
 from nuvec.wire import frames
-
-REMEMBERED = 32768  # indices, counts of refused calls, and aborts: so many of each
 
 
 class TagState:
@@ -86,11 +83,8 @@ class TagTable:
         self.untagged = TagState(frames.tag_id(context, None))
         self.busy = {self.untagged.id: self.untagged}
         self.idle: dict[bytes, TagState] = {}  # with a count that is still to be trimmed
-        self.indices: OrderedDict[bytes, int] = OrderedDict()  # of the tags with only that left
-        self.forgotten = TagSet()  # the tags that this rank can no longer use
-        # Those that it can use until their next abort, by its side of rank 0 in the lost index.
-        self.was_behind, self.was_ahead = TagSet(), TagSet()
-        self._refusals: OrderedDict[bytes, int] = OrderedDict()
+        self.indices = TagMap()  # of the tags with only that left
+        self._refusals = TagMap()
 
     def __iter__(self) -> Iterator[TagState]:
         return iter([*self.busy.values(), *self.idle.values()])
@@ -108,10 +102,10 @@ class TagTable:
             state = self.idle.pop(tag_id, None)
             if state is None:
                 state = TagState(tag_id)
-                if self.indices and (index := self.indices.pop(tag_id, 0)):
+                if self.indices.size and (index := self.indices.pop(tag_id)):
                     state.index_origins[0] = -index
-                if self._refusals:
-                    state.number = self._refusals.pop(tag_id, 0)
+                if self._refusals.size:
+                    state.number = self._refusals.pop(tag_id)
             self.busy[tag_id] = state
         return state
 
@@ -130,14 +124,9 @@ class TagTable:
             self.idle[state.id] = state
             return
         if index := state.index_on_wire:
-            self.indices[state.id] = index
-            if len(self.indices) > REMEMBERED:
-                oldest, index = self.indices.popitem(last=False)
-                (self.was_ahead if index > 0 else self.was_behind).add(oldest)
+            self.indices.add(state.id, index)
         if state.number and not (block and block.cause):
-            self._refusals[state.id] = state.number
-            if len(self._refusals) > REMEMBERED:
-                self.forgotten.add(self._refusals.popitem(last=False)[0])
+            self._refusals.add(state.id, state.number)
 
     def trim(self, tag_id: bytes, count: int, index: int) -> None:
         state = self.open_id(tag_id)

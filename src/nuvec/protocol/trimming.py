@@ -68,7 +68,7 @@ class Trimmer:
             trim, self._next = self._next, None
             self._apply(trim)
             self._relay.tell_all(Trimmed(self._relay.context, self._epoch))
-        elif self._relay.rank == 0 and len(tags.idle) + len(tags.indices) >= IDLE_TAGS:
+        elif self._relay.rank == 0 and len(tags.idle) + tags.indices.size >= IDLE_TAGS:
             idle = chain(
                 (
                     (state.id, (_on_wire(state), state.index_on_wire))

@@ -74,7 +74,6 @@ class Aborted(_Notice, frozen=True):
     void: list[tuple[int, int]]  # the first and last serials of the frames to discard
     opens: bool  # it is the sender's first in this round
     mixed: bool  # the sender made in no block what another rank made in the aborted one
-    unsure: bool  # the sender has forgotten blocks that it ended, so the indices may be too low
     released: bool  # the sender's program is done with every abort of this tag
     linked: tuple[int, ...]  # the ranks that also get a copy straight over their link
     direct: bool  # this is that copy, so every void frame on the link came before it
