@@ -6,9 +6,14 @@ import anyio
 import pytest
 
 from nuvec import ConfigError, Options
+from nuvec.bootstrap.forming import new_terms
 from nuvec.bootstrap.ring import form_ring
+from nuvec.net import handshaking
+from nuvec.net.dialler import Dialler
+from nuvec.net.listener import Handlers, Listener
 from nuvec.wire import handshake
-from tests.support.forming import on_service_loop
+from nuvec.wire.handshake import Purpose
+from tests.support.forming import on_service_loop, options
 
 
 @on_service_loop
@@ -29,3 +34,20 @@ async def test_both_ranks_of_a_ring_get_the_error_though_one_comes_later(ports, 
     async with anyio.create_task_group() as tasks:
         for rank in range(2):
             tasks.start_soon(form, rank)
+
+
+@on_service_loop
+async def test_a_rank_of_another_version_is_not_taken_for_a_plain_mlx_rank(ports, monkeypatch):
+    """A rank that heals dials on after the error, and reports the `problem` in the end."""
+    monkeypatch.setattr(handshake, "answer", functools.partial(handshake.answer, versions=(1, 1)))
+    monkeypatch.setattr(handshaking, "_AFTER_BEING_REFUSED", 0)
+    theirs, ours = (new_terms(Purpose.MEMBERSHIP, rank, 2, 1, options()) for rank in range(2))
+    address, dialler = ports.address(), Dialler(ours, options(), 0)
+    listener = Listener(Handlers(theirs, pytest.fail, pytest.fail, pytest.fail), options(), ())
+    await listener.open([address])
+    try:
+        with pytest.raises(ConfigError, match="versions 1 to 1"):
+            await dialler.dial([address])
+    finally:
+        listener.close()
+    assert "MLX" not in dialler.problem

@@ -85,6 +85,7 @@ class Dialler:
         except handshake.Ended as ended:
             raise JobEnded(told_by=ended.rank) from None
         except handshake.HandshakeError as error:
+            self._answered |= not isinstance(error, handshake.Foreign)
             raise self._fatal(address, error) from None
         finally:
             if pending is not None:
