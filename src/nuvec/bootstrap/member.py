@@ -27,7 +27,7 @@ from nuvec.config.options import Options
 from nuvec.errors import ConfigError, GroupClosedError, NuvecError
 from nuvec.net import loopback, service, sockets
 from nuvec.net.dialler import Dialler
-from nuvec.net.farewell import JobEnded
+from nuvec.net.farewell import JobEnded, has_served
 from nuvec.net.listener import Handlers, Listener, status_handlers
 from nuvec.net.network import Surveyor
 from nuvec.net.pending import PendingLink
@@ -88,7 +88,7 @@ class Member:
         self._view: View | None = None  # that `_attempt` is forming
         self._tasks: TaskGroup | None = None
         self._close_at = math.inf
-        self._is_silent = False
+        self._is_silent = self._has_served = False
         members.add(self)
         self.ended = service.spawn(self._run())
 
@@ -109,7 +109,7 @@ class Member:
         self, form: Callable[[Attempt], Awaitable[T]], discard: Callable[[T], object]
     ) -> tuple[T, View]:
         """Wait for a view and `form` it, until that works. Call `leave` when the group ends."""
-        self._close_at, self._last_failure = math.inf, ""
+        self._close_at, self._last_failure, self._has_served = math.inf, "", has_served.get()
         self._state.ask(_now())
         try:
             while True:
@@ -313,8 +313,8 @@ class Member:
             return None
 
     def _on_error(self, error: Exception) -> None:
-        """A worker's farewell to a rank that has been in no group may be an earlier job's."""
-        if not (isinstance(error, JobEnded) and error.told_by) or self._state.own.formed:
+        """A worker's farewell to a rank that was in no service may be an earlier job's."""
+        if not (isinstance(error, JobEnded) and error.told_by) or self._has_served:
             self.close(error)
 
     def _admit(self, caller: Terms) -> Verdict:
