@@ -23,6 +23,9 @@ def number_of(group: Any, /) -> int | None:
 def next_released() -> int | None:
     """The number of a group that MLX no longer refers to, even by a queued call."""
 
+def forget_traces() -> None:
+    """Have this thread trace each function from `mx.compile` anew."""
+
 def intercept(function: _Function, wrap: Callable[[_Function], _Function], /) -> None:
     """From now on, a call of `function` is one of `wrap(what it was)`."""
 
@@ -40,7 +43,7 @@ def watch(array_type: type, describe_thread: Callable[[], tuple[bytes, bool]], /
 def evaluate(function: _Function, tree: object, waits: bool, /) -> None:
     """Call `function(tree)`, which is MLX's own `eval`, or `async_eval` unless it `waits`.
 
-    Raises `RuntimeError` if an array of the tree rests on a call that is known to have failed.
+    Raises `RuntimeError` if an array of the tree rests on anything that is known to have failed.
     """
 
 def check(tree: object, waits: bool, /) -> None:

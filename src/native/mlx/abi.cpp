@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstring>
-#include <string>
 #include <typeinfo>
 
 namespace nuvec::mlx {
@@ -18,24 +18,33 @@ struct {
     Stream (*default_stream)(Device);
     Stream (*own_stream)(ThreadLocalStream);
     void *(*raw_ptr)(void *);
+    std::weak_ptr<void> (*compile_cache)();
+    void (*clear_compile_cache)(const std::weak_ptr<void> &);
 } found;
+
+// Each C++ library has its own names for its types.
+#ifdef _LIBCPP_VERSION
+#define FUNCTION "NSt3__18functionIFvvEEE"
+#define WEAK_CACHE "NSt3__18weak_ptrINS1_12CompileCacheEEE"
+#else
+#define FUNCTION "St8functionIFvvEE"
+#define WEAK_CACHE "St8weak_ptrINS1_12CompileCacheEE"
+#endif
 
 }  // namespace
 
 const char *bind(const char *file) {
-    // Each C++ library has its own name for std::function.
-    static const std::string enqueue_name =
-        "_ZN3mlx4core9scheduler9Scheduler7enqueueENS0_6StreamE" +
-        std::string(typeid(std::function<void()>).name());
     const std::pair<const char *, void *> wanted[] = {
         {"_ZN3mlx4core9scheduler9schedulerEv", &found.scheduler},
-        {enqueue_name.c_str(), &found.enqueue},
+        {"_ZN3mlx4core9scheduler9Scheduler7enqueueENS0_6StreamE" FUNCTION, &found.enqueue},
         {"_ZN3mlx4core9scheduler9Scheduler11check_errorENS0_6StreamE", &found.check_error},
         {"_ZN3mlx4core11synchronizeENS0_6StreamE", &found.synchronize},
         {"_ZN3mlx4core14default_streamENS0_6DeviceE", &found.default_stream},
         {"_ZN3mlx4core31stream_from_thread_local_streamENS0_17ThreadLocalStreamE",
          &found.own_stream},
         {"_ZN3mlx4core9allocator6Buffer7raw_ptrEv", &found.raw_ptr},
+        {"_ZN3mlx4core6detail13compile_cacheEv", &found.compile_cache},
+        {"_ZN3mlx4core6detail19compile_clear_cacheERK" WEAK_CACHE, &found.clear_compile_cache},
     };
     void *library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
     if (!library) return file;
@@ -67,6 +76,21 @@ const Group *group_of_call(const ArrayDesc &array) {
     return &static_cast<const DistPrimitive *>(primitive)->group;
 }
 
+bool can_fail_late(const ArrayDesc &array) {
+    // These throw for some values, or for a bad file. The others check when they are called.
+    static constexpr char prefix[] = "N3mlx4core";
+    static constexpr const char *names[] = {
+        "4LoadE", "7InverseE", "8CholeskyE", "3SVDE", "3EigE", "4EighE", "3LUFE",
+        "13MaskedScatterE"};
+    const Primitive *primitive = array.primitive.get();
+    if (!primitive || primitive->stream.device.type != DeviceType::cpu) return false;
+    const char *name = typeid(*primitive).name();
+    if (std::strncmp(name, prefix, sizeof prefix - 1)) return false;
+    name += sizeof prefix - 1;
+    return std::any_of(std::begin(names), std::end(names),
+                       [&](auto it) { return *it == *name && !std::strcmp(it, name); });
+}
+
 void *address_of(const ArrayDesc &array) {
     if (!array.size) return nullptr;
     return static_cast<char *>(found.raw_ptr(array.data.get())) + array.offset;
@@ -85,6 +109,8 @@ void enqueue(Stream stream, std::function<void()> task) {
 }
 
 void synchronize(Stream stream) { found.synchronize(stream); }
+
+void clear_compile_cache() { found.clear_compile_cache(found.compile_cache()); }
 
 void check_error(Stream stream) { found.check_error(found.scheduler(), stream); }
 

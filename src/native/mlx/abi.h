@@ -104,10 +104,14 @@ bool has_known_layout(const Array &a, const Array &b, const Array &sum);
 // The group of the call that makes this array, or null if no call does.
 const Group *group_of_call(const ArrayDesc &array);
 
+// Whether its operation can fail on its stream, once MLX has taken it for evaluated.
+bool can_fail_late(const ArrayDesc &array);
+
 void *address_of(const ArrayDesc &array);
 Stream resolve(const StreamOrDevice &stream);  // the CPU's default one, if it names none
 void enqueue(Stream stream, std::function<void()> task);
 void synchronize(Stream stream);
+void clear_compile_cache();  // this thread's
 // Throws the error of one of the stream's earlier tasks, which takes it off the stream.
 void check_error(Stream stream);
 

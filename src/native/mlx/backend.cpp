@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <typeinfo>
 
+#include "mlx/earlier_errors.h"
+
 namespace nuvec::mlx {
 namespace {
 
@@ -152,25 +154,10 @@ void Backend::queue(nv_call_kind kind, const ArrayDesc *input, const ArrayDesc *
 }
 
 void Backend::run(Task &task) {
-    // MLX's stream runs on after an error, with an output that was never written.
-    std::exception_ptr earlier;
-    std::string objection;
-    try {
-        check_error(task.stream);
-    } catch (const std::exception &error) {
-        earlier = std::current_exception();
-        objection = error.what();
-    }
-    Outcome &outcome = *task.sources->back();
-    {
+    std::exception_ptr earlier = note_earlier_error(task.stream, *task.sources->back());
+    if (!task.call.refusal) {
         Lock lock(shared.mutex);
-        // The thread that evaluates may have taken that error first. MLX then keeps it in a handler
-        // until this stream is empty, so it cannot say so itself.
-        const Exceptions *its = outcome.thread ? outcome.thread->exceptions : nullptr;
-        if (!earlier && its && (its->uncaught || its->caught)) objection = "MLX raised an error";
-        if (!objection.empty()) outcome.fail(objection);
-        if (!task.call.refusal)
-            shared.changed.wait(lock, [&] { return task.lane->ended >= task.turn; });
+        shared.changed.wait(lock, [&] { return task.lane->ended >= task.turn; });
     }
     char message[NV_MESSAGE_BYTES];
     bool is_complete = make(task, message);

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include "mlx/backend.h"
+#include "mlx/earlier_errors.h"
 #include "mlx/graph.h"
 
 namespace nuvec::mlx {
@@ -17,7 +18,7 @@ PyTypeObject *array_type;
 PyObject *describe_thread;
 const Exceptions *(*own_exceptions)();
 
-thread_local const auto this_thread = std::make_shared<Thread>();
+thread_local const auto this_thread = std::make_shared<Thread>(Thread{own_thread_id()});
 // This thread's evaluations that have not succeeded, and whose errors have not been raised.
 thread_local Outcomes queued;
 
@@ -128,8 +129,35 @@ std::string stop_calls(const Outcomes &sources, const std::string &why) {
         if (account.empty() && outcome->error != why) account = outcome->error;
         outcome->was_raised = !outcome->error.empty();
     }
+    for (auto &outcome : queued) outcome->was_raised |= outcome->error == why;
     if (account.find(why) == std::string::npos) account += (account.empty() ? "" : "\n") + why;
     return account;
+}
+
+// Has `outcome` end once the graph's risks have run. Returns false with MLX's error set, if one has
+// already failed: on Metal, that may not have reached the wait.
+bool follow_risks(const Graph &graph, const std::shared_ptr<Outcome> &outcome, bool have_run) {
+    try {
+        for (Stream stream : graph.risky) {
+            if (have_run) {
+                check_error(stream);
+                continue;
+            }
+            Lock lock(shared.mutex);
+            enqueue(stream, [stream, outcome] {
+                std::exception_ptr error = note_earlier_error(stream, *outcome);
+                Lock ending(shared.mutex);
+                outcome->unfinished--;
+                shared.changed.notify_all();
+                if (error) std::rethrow_exception(error);
+            });
+            outcome->unfinished++;
+        }
+        return true;
+    } catch (const std::exception &error) {
+        PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+        return false;
+    }
 }
 
 // A Python exception, taken out of the way.
@@ -164,7 +192,7 @@ private:
 
 // `outputs` are the arrays that were asked for, and were not ready.
 PyObject *after_error_of_mlx(const Graph &graph, const Sources &sources,
-                             const WeakArrays &outputs) {
+                             const std::shared_ptr<Outcome> &of_risks, const WeakArrays &outputs) {
     Raised raised;
     auto has_begun = [](auto &weak) {
         Array array = weak.lock();
@@ -174,12 +202,15 @@ PyObject *after_error_of_mlx(const Graph &graph, const Sources &sources,
     if (raised.is(PyExc_ValueError) && raised.text.find("transformation") != std::string::npos &&
         std::none_of(graph.calls.begin(), graph.calls.end(), has_begun))
         return raised.again();
+    // A risk spoils only what rests on it. Any other error may have spoiled all that was asked for.
+    bool is_of_risk = of_risks && raised.text.find("[METAL]") == std::string::npos;
     {
         Lock lock(shared.mutex);
-        sources->back()->fail(raised.text);
+        if (of_risks) of_risks->fail(raised.text);
+        if (!is_of_risk) sources->back()->fail(raised.text);
     }
-    mark(graph.dependents, sources);
-    mark(outputs, sources);
+    graph.mark(sources, of_risks);
+    if (!is_of_risk) mark(outputs, sources);
     std::string account = stop_calls(*sources, raised.text);
     give_up_calls(graph, raised.text);
     return raised.is(PyExc_RuntimeError) ? raise(account) : raised.again();
@@ -218,6 +249,7 @@ PyObject *evaluate(PyObject *, PyObject *const *arguments, Py_ssize_t count) {
     bool is_plain = graph.calls.empty() && graph.sources.empty();
     auto outcome = is_plain ? std::make_shared<Outcome>() : new_outcome();
     if (!outcome) return nullptr;
+    outcome->is_risky = graph.is_risky;
     graph.sources.push_back(outcome);
     Sources sources = std::make_shared<Outcomes>(std::move(graph.sources));
     PyObject *result;
@@ -225,24 +257,33 @@ PyObject *evaluate(PyObject *, PyObject *const *arguments, Py_ssize_t count) {
         InsideMlx watched(sources);
         result = PyObject_CallFunctionObjArgs(function, tree, nullptr);
     }
+    std::shared_ptr<Outcome> of_risks;
+    if (!graph.risky.empty()) {
+        of_risks = std::make_shared<Outcome>();
+        of_risks->thread = this_thread;
+        of_risks->is_open = false, of_risks->is_risky = of_risks->is_of_risks = true;
+        if (result && !follow_risks(graph, of_risks, waits)) Py_CLEAR(result);
+    }
     bool is_early, has_succeeded;
     {
         Lock lock(shared.mutex);
         outcome->is_open = false;
         is_early = waits && outcome->unfinished;
-        has_succeeded = have_finished(*sources) && !first_failed(*sources);
+        has_succeeded = have_finished(*sources) && !first_failed(*sources) &&
+                        (!of_risks || of_risks->has_succeeded());
     }
     if (result && is_early) {  // Metal's watchdog has ended a wait, and its error is still to come.
         Py_CLEAR(result);
         PyErr_SetString(PyExc_RuntimeError,
-                        "MLX stopped waiting for a call, as after a GPU timeout");
+                        "[METAL] MLX stopped waiting for a call, as after a GPU timeout");
     }
-    if (!result) return after_error_of_mlx(graph, sources, outputs);
+    if (!result) return after_error_of_mlx(graph, sources, of_risks, outputs);
     if (has_succeeded) return result;
-    mark(graph.dependents, sources);
+    graph.mark(sources, of_risks);
     if (!waits) {
         tidy_queued();
         queued.push_back(outcome);
+        if (of_risks) queued.push_back(of_risks);
         return result;
     }
     std::string error = take_error(*sources);

@@ -25,16 +25,37 @@ const Outcomes *sources_of(const Array &array) {
     return nullptr;
 }
 
+// MLX may raise a stream's error between queueing an operation and noting that it has. If that
+// works in its input's memory, evaluating the array again would apply it twice.
+bool was_cut_short(const ArrayDesc &array) {
+    return array.data && std::any_of(array.inputs.begin(), array.inputs.end(),
+                                     [&](const Array &input) { return input->data == array.data; });
+}
+
 }  // namespace
 
-bool Graph::visit_evaluated(const Array &array) {
+unsigned Graph::visit_evaluated(const Array &array) {
     const Outcomes *its = sources_of(array);
-    if (!its) return false;
+    if (!its) return NOTHING;
     Lock lock(shared.mutex);
     for (auto &outcome : *its)
         if (!outcome->has_succeeded() && !std::count(sources.begin(), sources.end(), outcome))
-            sources.push_back(outcome);
-    return true;
+            sources.push_back(outcome), is_risky |= outcome->is_of_risks;
+    return CALL;
+}
+
+unsigned Graph::visit_unscheduled(const Array &array) {
+    if (group_of_call(*array)) return calls.push_back(array), CALL;
+    if (was_cut_short(*array)) {
+        sources.push_back(std::make_shared<Outcome>());
+        sources.back()->fail("MLX raised an error while it computed this array. Make it anew.");
+    }
+    if (!can_fail_late(*array)) return NOTHING;
+    Stream stream = array->primitive->stream;
+    auto is_same = [&](Stream it) { return it.index == stream.index; };
+    if (std::none_of(risky.begin(), risky.end(), is_same)) risky.push_back(stream);
+    is_risky = true;
+    return RISK;
 }
 
 // With a stack of its own, since a graph may be a chain of a million arrays.
@@ -42,37 +63,45 @@ void Graph::add(const Array &root) {
     struct Visit {
         const Array *array;
         size_t next_input;
-        bool is_dependent;
+        unsigned rests_on;
     };
     std::vector<Visit> stack;
-    // Returns whether it is known to be a dependent. An array with one owner comes up only once.
-    auto enter = [&](const Array &array) {
+    // Returns what it is known to rest on. An array with one owner comes up only once.
+    auto enter = [&](const Array &array) -> unsigned {
         if (array->status != Status::unscheduled) return visit_evaluated(array);
         if (array.use_count() > 1)
             if (auto seen = visited_.find(array.get()); seen != visited_.end()) return seen->second;
-        bool is_call = group_of_call(*array);
-        if (is_call) calls.push_back(array);
-        stack.push_back({&array, 0, is_call});
-        return false;
+        stack.push_back({&array, 0, visit_unscheduled(array)});
+        return NOTHING;
     };
     enter(root);
     while (!stack.empty()) {
         size_t top = stack.size() - 1;
         const Array &array = *stack[top].array;
         if (stack[top].next_input < array->inputs.size()) {
-            if (enter(array->inputs[stack[top].next_input++])) stack[top].is_dependent = true;
+            unsigned known = enter(array->inputs[stack[top].next_input++]);
+            stack[top].rests_on |= known;
             continue;
         }
-        bool is_dependent = stack[top].is_dependent;
+        unsigned rests_on = stack[top].rests_on;
         stack.pop_back();
         auto leave = [&](const Array &output) {
-            if (output.use_count() > 1) visited_.emplace(output.get(), is_dependent);
-            if (is_dependent) dependents.push_back(output);
+            if (output.use_count() > 1) visited_.emplace(output.get(), rests_on);
+            if (rests_on) dependents_[rests_on].push_back(output);
         };
         leave(array);
         for (const Array &sibling : array->siblings) leave(sibling);
-        if (is_dependent && top) stack.back().is_dependent = true;
+        if (top) stack.back().rests_on |= rests_on;
     }
+}
+
+void Graph::mark(const Sources &of_calls, const std::shared_ptr<Outcome> &of_risks) const {
+    mlx::mark(dependents_[CALL], of_calls);
+    if (risky.empty()) return;
+    mlx::mark(dependents_[RISK], std::make_shared<Outcomes>(1, of_risks));
+    auto both = std::make_shared<Outcomes>(*of_calls);
+    both->push_back(of_risks);
+    mlx::mark(dependents_[BOTH], both);
 }
 
 bool is_ready(const Array &array) {

@@ -7,6 +7,9 @@
 //     mx.async_eval(z, w)   # marks y and z, but not w
 //     (y * 2).item()        # finds y's mark, and raises if the sum has failed
 //
+// The same goes for an array that rests on a *risk*: an operation that can fail late, as the
+// inverse of a singular matrix does. MLX raises that error once, and a later call would send it.
+//
 // The GIL owns the marks. None holds an array, which would keep MLX from reusing its memory.
 #pragma once
 
@@ -21,16 +24,25 @@ using WeakArrays = std::vector<std::weak_ptr<ArrayDesc>>;
 
 // What it takes to evaluate some arrays.
 struct Graph {
-    Outcomes sources;       // from the marks on its evaluated arrays
-    WeakArrays calls;       // the outputs of those that it has still to make
-    WeakArrays dependents;  // its unevaluated arrays that rest on either of those
+    Outcomes sources;           // from the marks on its evaluated arrays
+    WeakArrays calls;           // the outputs of those that it has still to make
+    std::vector<Stream> risky;  // the streams of its risks
+    bool is_risky = false;      // it has a risk, or rests on one that is under way
 
     void add(const Array &root);
 
-private:
-    bool visit_evaluated(const Array &array);
+    // Marks its arrays that MLX has evaluated, or queued. `of_calls` is for those that rest on a
+    // call or a source, and `of_risks` for those that rest on a risk.
+    void mark(const Sources &of_calls, const std::shared_ptr<Outcome> &of_risks) const;
 
-    std::unordered_map<const ArrayDesc *, bool> visited_;  // with whether it is a dependent
+private:
+    enum RestsOn : unsigned { NOTHING, CALL, RISK, BOTH };
+
+    unsigned visit_evaluated(const Array &array);
+    unsigned visit_unscheduled(const Array &array);
+
+    WeakArrays dependents_[BOTH + 1];                          // by what they rest on
+    std::unordered_map<const ArrayDesc *, unsigned> visited_;  // with what it rests on
 };
 
 // Whether a read would need neither a wait nor a check.

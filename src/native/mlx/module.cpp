@@ -49,6 +49,11 @@ PyObject *next_released(PyObject *, PyObject *) {
     return PyLong_FromLong(number);
 }
 
+PyObject *forget_traces(PyObject *, PyObject *) {
+    clear_compile_cache();
+    Py_RETURN_NONE;
+}
+
 // No C++ exception may pass into Python.
 template <auto function, typename... Arguments> PyObject *safely(Arguments... arguments) {
     try {
@@ -68,6 +73,7 @@ PyMethodDef methods[] = {
     {"attach", method<attach>, METH_VARARGS, nullptr},
     {"number_of", method<number_of>, METH_O, nullptr},
     {"next_released", method<next_released>, METH_NOARGS, nullptr},
+    {"forget_traces", method<forget_traces>, METH_NOARGS, nullptr},
     {"intercept", method<intercept>, METH_VARARGS, nullptr},
     {"intercept_buffer", method<intercept_buffer>, METH_VARARGS, nullptr},
     {"watch", method<watch>, METH_VARARGS, nullptr},

@@ -1,4 +1,5 @@
 // What has become of the calls of one evaluation: one mx.eval, mx.async_eval or read of an array.
+// Its risks (graph.h) have an outcome of their own.
 //
 // MLX's own errors cannot say that. It raises one once, to whoever next uses the stream, and on
 // Metal late or never. So a failed call throws nothing into MLX, and is recorded here.
@@ -38,6 +39,7 @@ using Outcomes = std::vector<std::shared_ptr<Outcome>>;
 
 // One that evaluates.
 struct Thread {
+    long id = 0;
     const Exceptions *exceptions = nullptr;  // its own, while it is inside MLX
 };
 
@@ -45,10 +47,12 @@ struct Outcome {
     std::shared_ptr<Thread> thread;
     nv_threads threads{};
     bool is_owed = true;
-    bool is_open = true;      // the thread is still inside this evaluation
-    bool was_raised = false;  // its error has reached the program
-    int unfinished = 0;       // of the calls that have been queued
-    std::string error;        // empty unless it has failed
+    bool is_risky = false;     // as its Graph
+    bool is_of_risks = false;  // and not of calls
+    bool is_open = true;       // the thread is still inside this evaluation
+    bool was_raised = false;   // its error has reached the program
+    int unfinished = 0;        // of the calls that have been queued
+    std::string error;         // empty unless it has failed
 
     bool has_succeeded() const { return !is_open && !unfinished && error.empty(); }
 

@@ -46,5 +46,9 @@ def init(group: nuvec.Group | None = None) -> Any:
                 return mx.distributed.init(backend="nccl")
             from nuvec.mlx.adapter import Adapter
 
-            _adapter = Adapter(mx)
+            try:
+                _adapter = Adapter(mx)
+            except (AttributeError, KeyError, TypeError) as error:
+                why = f"one of its functions cannot be watched ({error})"
+                raise requirements.unknown_mlx(mx, why) from error
         return _adapter.use(group)

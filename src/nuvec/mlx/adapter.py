@@ -1,6 +1,7 @@
 """Gives MLX a group of its own kind for each of nuvec's, and keeps it off its own transports."""
 
 import atexit
+import functools
 import itertools
 import os
 import sys
@@ -51,7 +52,8 @@ class Adapter:
         _mlx.intercept(mx.distributed.init, self._initializing)
         _mlx.intercept(vars(mx.distributed.Group)["split"], self._splitting)
         for name in _CALLS:
-            _mlx.intercept(getattr(mx.distributed, name), self._calling)
+            calling = functools.partial(self._calling, gathers=name == "all_gather")
+            _mlx.intercept(getattr(mx.distributed, name), calling)
 
     def use(self, group: Group) -> Any:
         """Make it the group of calls that name none, and give MLX's group for it."""
@@ -61,6 +63,7 @@ class Adapter:
         chosen = same[0] if same else self._lend(group, None)
         if chosen is not self._current:
             _mlx.finish_own()
+            _mlx.forget_traces()  # A trace holds the group that its calls had.
             self._current = chosen
             # Last, so that it runs before what closes the groups.
             atexit.unregister(self._flush)
@@ -117,18 +120,25 @@ class Adapter:
 
         return split
 
-    def _calling(self, own: Function) -> Function:
+    def _calling(self, own: Function, gathers: bool) -> Function:
         def call(*arguments: Any, group: Any = None, **keywords: Any) -> Any:
             group = self._current if group is None else group
             result = own(*arguments, group=group, **keywords)
             if group is not self._current and _mlx.number_of(group) is None:
                 self._check_foreign(group)
             # Each rank's part counts. `recv` takes a shape, which is its result's.
-            count = getattr(arguments[0] if arguments else keywords.get("x"), "size", result.size)
+            x: Any = arguments[0] if arguments else keywords.get("x")
+            count = getattr(x, "size", result.size)
             if count > _MAX_COUNT and group.size() > 1:
                 raise ValueError(
                     f"an array may have at most {_MAX_COUNT:,} elements, and this one has "
                     f"{count:,}. Pass it in parts."
+                )
+            # MLX lets a gather's length overflow, and would give the call too little memory.
+            if gathers and getattr(x, "shape", None) and len(x) * group.size() > _MAX_COUNT:
+                raise ValueError(
+                    f"the first axis of all_gather's result may have at most {_MAX_COUNT:,} "
+                    "elements. Pass the array in parts, or with more axes."
                 )
             return result
 

@@ -1,9 +1,10 @@
 """Puts a check in front of each of MLX's ways to read an array: `src/native/mlx/graph.h`."""
 
 import functools
+import operator
 import threading
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 from nuvec import _mlx
@@ -12,10 +13,8 @@ from nuvec.mlx import requirements, threads
 Function = Callable[..., Any]
 
 # All else reads through these: iterating, slicing and copying only make more arrays.
-_METHODS = (
-    *("item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__"),
-    *("__repr__", "__format__", "__bytes__", "__getstate__", "__dlpack__"),
-)
+_SCALARS = ("item", "__bool__", "__int__", "__float__", "__complex__", "__index__")
+_METHODS = ("tolist", "__repr__", "__format__", "__bytes__", "__getstate__", "__dlpack__")
 _FUNCTIONS = ("save", "savez", "savez_compressed", "save_safetensors", "save_gguf", "from_dlpack")
 
 
@@ -30,9 +29,10 @@ class Reads:
         _mlx.intercept(mx.async_eval, self._queueing)
         _mlx.intercept(mx.synchronize, self._synchronizing)
         methods = vars(mx.array)
-        # Two names may be of one function.
-        for method in {methods[name] for name in _METHODS if name in methods}:
-            _mlx.intercept(method, self._reading)
+        for names, wrap in ((_SCALARS, self._reading_scalar), (_METHODS, self._reading)):
+            # Two names may be of one function.
+            for method in {methods[name] for name in names if name in methods}:
+                _mlx.intercept(method, wrap)
         _mlx.intercept(methods["__array__"], self._converting)
         for name in _FUNCTIONS:
             _mlx.intercept(getattr(mx, name), self._reading)
@@ -82,6 +82,17 @@ class Reads:
 
         return read
 
+    def _reading_scalar(self, own: Function) -> Function:
+        evaluate = self._eval
+
+        def read(array: Any, *arguments: Any, **keywords: Any) -> Any:
+            if array.size != 1:
+                own(array, *arguments, **keywords)  # MLX refuses that, and makes no call for it.
+            _mlx.evaluate(evaluate, array, True)
+            return own(array, *arguments, **keywords)
+
+        return read
+
     def _before_buffer(self, array: Any) -> None:
         self._swallowed.interrupted = None
         try:
@@ -103,7 +114,6 @@ class Reads:
 
 
 def _checked(function: Function, waits: bool) -> Function:
-    @functools.wraps(function)
     def checked(*arguments: Any, **keywords: Any) -> Any:
         outputs = function(*arguments, **keywords)
         _mlx.check(outputs, waits)
@@ -129,12 +139,24 @@ def _compiling(own: Function) -> Function:
     """MLX replaces a captured scalar by any constant that equals it, and that has no mark."""
 
     def compile(fun: Any, *arguments: Any, **keywords: Any) -> Any:
-        # The result has the attributes of `fun`, and those of an object cannot be copied.
-        if isinstance(fun, FunctionType | MethodType):
-            fun = _checked(fun, waits=False)
+        if callable(fun):
+            fun = _with_attributes(_checked(fun, waits=False), of=fun)
         return own(fun, *arguments, **keywords)
 
     return compile
+
+
+def _with_attributes(function: Function, of: Function) -> Function:
+    """A compiled function has those of what was compiled. MLX looks past any `__getattr__`."""
+    if isinstance(of, FunctionType):
+        return functools.update_wrapper(function, of)
+    names = [name for name in dir(of) if not name.startswith("__")]
+    members = {name: property(operator.attrgetter(f"__wrapped__.{name}")) for name in names}
+    # In the instance, since a class lives on until a collection, and `of` may be a large model.
+    call = property(operator.attrgetter("__function__"))
+    stand_in = type(type(of).__name__, (), {**members, "__call__": call})()
+    stand_in.__function__ = function
+    return functools.update_wrapper(stand_in, of, updated=())
 
 
 def _with_subclasses(base: type) -> list[type]:

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,32 @@ from nuvec.engines.choice import choose_engine
 from nuvec.errors import ConfigError
 
 # Before this one, an exception on a stream's thread aborts the process.
-_OLDEST_MLX = (0, 32, 2)
+_OLDEST_MLX = "0.32.2"
 _NEWEST_TESTED = "0.32.5"
-# The methods of `GroupImpl` in src/native/mlx/abi.h, in their order.
-_BACKEND = (
-    "~GroupImpl communication_stream rank size split all_sum all_gather send recv all_max all_min "
-    "sum_scatter"
-)
+# What src/native/mlx/abi.h repeats of MLX's headers, and no look at an array can prove.
+_DECLARATIONS = {
+    "distributed/distributed_impl.h": """class GroupImpl { public: virtual ~GroupImpl() {}
+        virtual Stream communication_stream(StreamOrDevice s = {}) = 0;
+        virtual int rank() = 0;
+        virtual int size() = 0;
+        virtual std::shared_ptr<GroupImpl> split(int color, int key = -1) = 0;
+        virtual void all_sum(const array& input, array& output, Stream stream) = 0;
+        virtual void all_gather(const array& input, array& output, Stream stream) = 0;
+        virtual void send(const array& input, int dst, Stream stream) = 0;
+        virtual void recv(array& out, int src, Stream stream) = 0;
+        virtual void all_max(const array& input, array& output, Stream stream) = 0;
+        virtual void all_min(const array& input, array& output, Stream stream) = 0;
+        virtual void sum_scatter(const array& input, array& output, Stream stream) = 0; };""",
+    "distributed/distributed.h": "private: std::shared_ptr<detail::GroupImpl> group_{nullptr}; };",
+    "distributed/primitives.h": "private: Group group_; };",
+    "primitives.h": "private: Stream stream_; };",
+    "stream.h": "Stream { int index; Device device; explicit",
+    "device.h": "DeviceType type; int index; bool operator==",
+    "event.h": "std::shared_ptr<void> event_{nullptr}; uint64_t value_{0}; };",
+    "utils.h": """StreamOrDevice = std::variant<
+        std::monostate, Stream, ThreadLocalStream, Device, Device::DeviceType>;""",
+    "allocator.h": "private: Buffer buffer_;",
+}
 
 
 def import_mlx() -> Any:
@@ -57,10 +77,10 @@ def unknown_mlx(mx: Any, why: str) -> ConfigError:
 
 
 def check_mlx(mx: Any) -> None:
-    if tuple(map(int, re.findall(r"\d+", mx.__version__)[:3])) < _OLDEST_MLX:
+    if _numbers(mx.__version__) < _numbers(_OLDEST_MLX):
         raise ConfigError(
             f"MLX {mx.__version__} is too old to run on nuvec: it cannot raise the error of a "
-            f"failed call. Install {'.'.join(map(str, _OLDEST_MLX))} or later."
+            f"failed call. Install {_OLDEST_MLX} or later."
         )
     if not is_built():
         raise ConfigError(
@@ -76,6 +96,9 @@ def _difference(mx: Any) -> str | None:
     """How this MLX differs from src/native/mlx/abi.h."""
     from nuvec import _mlx
 
+    is_newer = _numbers(mx.__version__) > _numbers(_NEWEST_TESTED)
+    if is_newer and (change := _changed_header(mx)):
+        return change
     if missing := _mlx.bind(os.fsencode(mx.__file__)):
         return f"it lacks {missing}"
     with mx.stream(mx.cpu):
@@ -89,12 +112,24 @@ def _difference(mx: Any) -> str | None:
             dtype = getattr(mx, "bool_" if name == "bool" else name, None)
             if dtype and _mlx.element(a.astype(dtype)) != number:
                 return "its dtypes are numbered differently"
-    header = Path(mx.__file__).parent / "include/mlx/distributed/distributed_impl.h"
-    if header.exists():
-        methods = re.findall(r"\bvirtual\b[^(]*?([~\w]+)\(", header.read_text("utf-8"))
-        if methods != _BACKEND.split():
-            return "its backends have other methods"
     return None
+
+
+def _changed_header(mx: Any) -> str | None:
+    folders = (Path(mx.__file__).parent, Path(sys.prefix))  # as pip and conda install them
+    for name, declaration in _DECLARATIONS.items():
+        paths = [path for each in folders if (path := each / "include/mlx" / name).exists()]
+        if not paths or _code(declaration) not in _code(paths[0].read_text("utf-8")):
+            return f"its {name} {'has changed' if paths else 'is not installed'}"
+    return None
+
+
+def _code(source: str) -> str:
+    return re.sub(r"//[^\n]*|/\*.*?\*/|\s", "", source, flags=re.DOTALL)
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _check(mx: Any, options: Options) -> None:

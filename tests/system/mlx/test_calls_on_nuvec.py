@@ -2,9 +2,11 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 
 import nuvec.mlx
+from nuvec.mlx import requirements
 from tests.support.mlx_jobs import ON_NUVEC, ranks, run, script
 
 
@@ -216,6 +219,66 @@ def test_an_array_with_too_many_elements_is_refused_at_the_call(tmp_path):
     assert run(tmp_path, 2, body) == [[[True] * 15, 2]] * 2
 
 
+def test_a_gather_whose_length_overflows_is_refused_at_the_call(tmp_path):
+    def body(world):
+        try:
+            mx.distributed.all_gather(mx.zeros(1 << 30, mx.uint8))
+        except ValueError as error:
+            return str(error), mx.distributed.all_gather(mx.zeros((1, 1 << 30), mx.uint8)).shape
+
+    for message, shape in run(tmp_path, 2, body):
+        assert "at most 2,147,483,647" in message and shape == [2, 1 << 30]
+
+
+def test_a_read_that_mlx_refuses_makes_no_call(tmp_path):
+    def body(world):
+        import contextlib
+
+        unused = mx.distributed.all_sum(mx.ones(2))
+        for read in (bool, int, float, mx.array.item) * world.rank():
+            with contextlib.suppress(ValueError):
+                read(unused)
+        return mx.distributed.all_sum(mx.ones(1)).item()
+
+    assert run(tmp_path, 2, body) == [2, 2]
+
+
+def test_a_compiled_function_follows_the_latest_init(tmp_path):
+    def body(world):
+        mx.enable_compile()
+        total, ours, seen = (
+            mx.compile(lambda x: mx.distributed.all_sum(x)),
+            nuvec.default_group(),
+            [],
+        )
+        for group in (ours, nuvec.Group.single(), ours):
+            nuvec.mlx.init(group)
+            seen.append(total(mx.ones(1)).item())
+        try:
+            mx.eval(total(mx.ones(1 + world.rank())))
+        except RuntimeError:
+            nuvec.mlx.init()
+            return [*seen, total(mx.ones(1)).item()]
+
+    assert run(tmp_path, 2, body) == [[2, 1, 2, 2]] * 2
+
+
+def test_a_compiled_object_keeps_its_attributes(tmp_path):
+    def body(world):
+        import inspect
+
+        from mlx import nn
+
+        layer = nn.Identity()
+        compiled = mx.compile(layer)
+        layer.eval()
+        assert not compiled.training and compiled.parameters() == {}
+        assert mx.compile(compiled)(mx.array(3)).item() == 3
+        return mx.compile(mx.abs)(mx.array(-2)).item(), mx.compile(inspect.isclass).__name__
+
+    assert run(tmp_path, 1, body) == [[2, "isclass"]]
+
+
 def test_groups_that_the_program_has_dropped_leave_nothing(tmp_path):
     def body(world):
         import gc
@@ -273,6 +336,7 @@ _NO_OPENSSL = "import _ssl, nuvec.net.native_tls as t; del _ssl.__file__; t._INS
         ("sys.modules['nuvec._mlx'] = None", {}, "native parts, which are not built"),
         ("sys.modules['mlx.core'] = None", {}, "MLX cannot be imported"),
         ("mx.int8, mx.uint8 = mx.uint8, mx.int8", {}, "its dtypes are numbered differently"),
+        ("del mx.save_gguf", {}, "one of its functions cannot be watched"),
     ],
 )
 def test_where_it_cannot_work_it_says_so_before_the_program(tmp_path, before, variables, words):
@@ -283,6 +347,24 @@ def test_where_it_cannot_work_it_says_so_before_the_program(tmp_path, before, va
             assert rank.process.wait(60) == 1
             assert rank.output.startswith("nuvec.mlx: ConfigError: ") and words in rank.output
             assert "Zen" not in rank.output
+
+
+def test_a_newer_mlx_is_refused_only_if_its_declarations_differ(tmp_path):
+    def newer(folder):
+        module = types.ModuleType("mlx.core")
+        vars(module).update(vars(mx), __version__="0.99.0")
+        module.__file__ = str(folder / installed.name)
+        return module
+
+    installed = Path(mx.__file__)
+    requirements.check_mlx(newer(installed.parent))
+    with pytest.raises(nuvec.ConfigError, match="is not installed"):
+        requirements.check_mlx(newer(tmp_path))
+    shutil.copytree(installed.parent / "include/mlx", tmp_path / "include/mlx")
+    header = tmp_path / "include/mlx/distributed/distributed_impl.h"
+    header.write_text(header.read_text().replace("int dst,", "int dst, int tag,"))
+    with pytest.raises(nuvec.ConfigError, match=r"0\.99\.0: its distributed/\S+ has changed"):
+        requirements.check_mlx(newer(tmp_path))
 
 
 def test_mlx_is_not_imported_until_it_is_used():

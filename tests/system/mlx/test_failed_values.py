@@ -1,5 +1,7 @@
 """No value that was computed from a failed call can be read, and every other value can."""
 
+import os
+import subprocess
 import sys
 import time
 
@@ -96,17 +98,24 @@ def test_torch_cannot_take_a_failed_value(tmp_path):
     assert all("MismatchError" in message for message in run(tmp_path, 2, body))
 
 
-def test_compiling_does_not_take_a_failed_scalar_for_a_constant_that_it_equals(tmp_path):
-    def body(world):
+@pytest.mark.parametrize("kind", ["function", "object"])
+def test_compiling_does_not_take_a_failed_scalar_for_a_constant_that_it_equals(tmp_path, kind):
+    def body(world, kind):
+        import functools
+
+        def function(x):
+            return [x * -1, x + failed]
+
         failed = mx.distributed.all_sum(mx.ones(1 + world.rank(), mx.int32))[0]
         mx.async_eval(failed)
         try:
             mx.synchronize()
         except RuntimeError:
             mx.enable_compile()
-            return mx.compile(lambda x: [x * -1, x + failed])(mx.array([1, 2]))[1].tolist()
+            compiled = mx.compile(functools.partial(function) if kind == "object" else function)
+            return compiled(mx.array([1, 2]))[1].tolist()
 
-    assert all("MismatchError" in message for message in run(tmp_path, 2, body))
+    assert all("MismatchError" in message for message in run(tmp_path, 2, body, kind))
 
 
 def test_a_failed_value_reaches_no_rank_of_the_next_group(tmp_path):
@@ -144,6 +153,105 @@ def test_no_rank_gets_a_sum_that_one_cannot_compute_its_part_of(tmp_path, when):
 
     for message in run(tmp_path, 2, body, when):
         assert isinstance(message, str) and ("Inverse" in message or "MLX raised" in message)
+
+
+# Holds the main thread up between taking an error off a stream and throwing it.
+_SLOW_THROW = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+void *__cxa_allocate_exception(size_t bytes) {
+    void *(*own)(size_t) = dlsym(dlopen("libstdc++.so.6", RTLD_LAZY), __func__);
+    if (getenv("SLOW_THROW") && gettid() == getpid())
+        for (clock_t end = clock() + CLOCKS_PER_SEC / 2; clock() < end;) continue;
+    return own(bytes);
+}
+"""
+
+
+def test_no_rank_gets_a_sum_while_the_error_of_its_part_is_about_to_be_thrown(
+    tmp_path, monkeypatch
+):
+    def body(world):
+        square = mx.ones((200, 200))
+        matrix = (square @ square)[:2, :2] if world.rank() else mx.eye(2)
+        part = mx.linalg.inv(matrix)
+        for _ in range(10):  # MLX queues more, and so takes the error, once one of these has run.
+            part = part + 0
+        part = square + part[0, 0]
+        last = mx.distributed.all_sum(part @ part)
+        for _ in range(1000 * world.rank()):
+            last = last + 0
+        os.environ["SLOW_THROW"] = "1"
+        return last[0, 0].item()
+
+    library = tmp_path / "slow_throw.so"
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library, "-ldl"]
+    subprocess.run(command, input=_SLOW_THROW, text=True, check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(library))
+    assert all(
+        "Inverse" in str(each) or "MLX raised" in str(each) for each in run(tmp_path, 2, body)
+    )
+
+
+def test_an_array_that_mlx_could_not_compute_is_not_sent_once_its_error_is_caught(tmp_path):
+    def body(world, folder):
+        import contextlib
+
+        def inverse():
+            return mx.linalg.inv(mx.ones((2, 2)) if world.rank() else mx.eye(2))
+
+        def loaded():
+            mx.save(path := f"{folder}/{world.rank()}.npy", mx.ones(1000))
+            if world.rank():
+                os.truncate(path, 1000)
+            return mx.load(path)
+
+        sent = []
+        for make in (inverse, loaded):
+            for catch in (
+                lambda part: mx.eval(part + 1),
+                lambda part: (mx.async_eval(part), mx.synchronize()),
+                lambda part: (mx.async_eval(part + 1), mx.eval(mx.ones(2) + 1)),
+            ):
+                with contextlib.suppress(RuntimeError):
+                    catch(part := make())
+                with contextlib.suppress(RuntimeError):
+                    sent.append(mx.distributed.all_sum(part).sum().item())
+                nuvec.mlx.init()
+                with contextlib.suppress(RuntimeError):  # which may not have been raised yet
+                    mx.synchronize()
+        return sent
+
+    assert run(tmp_path, 2, body, str(tmp_path)) == [[], []]
+
+
+def test_an_error_of_mlx_spares_what_it_was_computed_from(tmp_path):
+    def body(world):
+        total, own = mx.distributed.all_sum(mx.ones((2, 2))), mx.ones(1) + 1
+        try:
+            mx.eval(own, mx.linalg.inv(total))
+        except RuntimeError:
+            regular = mx.linalg.inv(total - 2 + mx.eye(2))
+            return own.item(), mx.distributed.all_sum(regular).tolist()
+
+    assert run(tmp_path, 2, body) == [[2, [[2, 0], [0, 2]]]] * 2
+
+
+def test_a_failed_call_spares_what_was_loaded_beside_it(tmp_path):
+    def body(world, folder):
+        mx.save(path := f"{folder}/{world.rank()}.npy", mx.ones(1 + world.rank()))
+        weights = mx.load(path)
+        mx.async_eval(mx.distributed.all_sum(weights))
+        try:
+            mx.synchronize()
+        except RuntimeError:
+            return weights.tolist()
+
+    assert run(tmp_path, 2, body, str(tmp_path)) == [[1], [1, 1]]
 
 
 def test_an_error_of_mlx_while_a_call_waits_names_the_awaited_rank(tmp_path):
