@@ -258,7 +258,8 @@ def recv_any(
 ) -> Started[tuple[int, Any]]:
     """`(src, value)`: the next message from any rank, an object or an array as `like` is.
 
-    No sender starves. It raises `PeerLostError` for ranks that have left only once all have.
+    No sender starves. With no message to give, it raises `PeerLostError` once a rank has left
+    by an exception, or all have left.
     """
 
 @overload

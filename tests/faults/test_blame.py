@@ -8,7 +8,7 @@ import pytest
 
 import nuvec
 from nuvec import GroupClosedError, PeerLostError, testing
-from nuvec.protocol import communicator
+from nuvec.protocol import absences
 from tests.support.clusters import NATIVE_TCP, running
 from tests.support.programs import TIMEOUT
 
@@ -52,7 +52,7 @@ async def test_a_silent_rank_that_holds_up_a_closing_one_is_named(start, engine,
 
 
 async def test_a_rank_that_closes_while_another_is_only_late_is_still_named(monkeypatch):
-    monkeypatch.setattr(communicator, "VERDICT_SECONDS", 0)
+    monkeypatch.setattr(absences, "VERDICT_SECONDS", 0)
     async with running(NATIVE_TCP, 3, timeout=TIMEOUT) as ranks:
         parts = await ranks.each(lambda group: group.split(0))
         waiting = parts[1].all_sum(X)

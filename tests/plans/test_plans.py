@@ -304,4 +304,4 @@ def test_what_plans_put_on_a_link_changes_only_with_the_wire_version():
             steps = PLANS[name](Place(rank, size, mesh), 4 * size * count).steps
             moves = [(s.peer, int(s.action), s.length) for s in steps if s.peer >= 0]
             digest.update(repr(sorted(moves, key=lambda move: move[:2])).encode())
-    assert (VERSIONS, digest.hexdigest()[:16]) == ((2, 2), "f1cc04cbb31e2427")
+    assert (VERSIONS, digest.hexdigest()[:16]) == ((3, 3), "f1cc04cbb31e2427")
