@@ -202,11 +202,14 @@ PyObject *after_error_of_mlx(const Graph &graph, const Sources &sources,
     if (raised.is(PyExc_ValueError) && raised.text.find("transformation") != std::string::npos &&
         std::none_of(graph.calls.begin(), graph.calls.end(), has_begun))
         return raised.again();
+    auto says = [&](const char *words) { return raised.text.find(words) != std::string::npos; };
+    // A program may try again with less memory, and needs the weights that it has loaded for that.
+    bool may_be_late = raised.is(PyExc_RuntimeError) && !says("malloc]");
     // A risk spoils only what rests on it. Any other error may have spoiled all that was asked for.
-    bool is_of_risk = of_risks && raised.text.find("[METAL]") == std::string::npos;
+    bool is_of_risk = of_risks && may_be_late && !says("[METAL]");
     {
         Lock lock(shared.mutex);
-        if (of_risks) of_risks->fail(raised.text);
+        if (of_risks && may_be_late) of_risks->fail(raised.text);
         if (!is_of_risk) sources->back()->fail(raised.text);
     }
     graph.mark(sources, of_risks);

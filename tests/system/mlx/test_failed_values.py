@@ -241,6 +241,18 @@ def test_an_error_of_mlx_spares_what_it_was_computed_from(tmp_path):
     assert run(tmp_path, 2, body) == [[2, [[2, 0], [0, 2]]]] * 2
 
 
+def test_an_operation_that_mlx_refuses_to_queue_spares_what_was_loaded(tmp_path):
+    def body(world, path):
+        mx.save(path, mx.ones(1))
+        weights = mx.load(path)
+        try:
+            mx.eval(mx.hadamard_transform(mx.ones(4, mx.float64) * weights))
+        except ValueError:
+            return weights.item()
+
+    assert run(tmp_path, 1, body, str(tmp_path / "weights.npy")) == [1]
+
+
 def test_a_failed_call_spares_what_was_loaded_beside_it(tmp_path):
     def body(world, folder):
         mx.save(path := f"{folder}/{world.rank()}.npy", mx.ones(1 + world.rank()))
