@@ -1,4 +1,4 @@
-"""Writes src/nuvec/shortcuts.pyi from the methods of `Group`. Run it with `make stubs`."""
+"""Writes src/nuvec/api/shortcuts.pyi from the methods of `Group`. Run it with `make stubs`."""
 
 import ast
 import inspect
@@ -7,13 +7,14 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from nuvec import Group, shortcuts
+from nuvec import Group
+from nuvec.api import shortcuts
 
-STUB = Path(__file__).parents[1] / "src" / "nuvec" / "shortcuts.pyi"
+STUB = Path(__file__).parents[1] / "src" / "nuvec" / "api" / "shortcuts.pyi"
 
 
 def stub() -> str:
-    imports = {"from nuvec.group import Group"}
+    imports = {"from nuvec.api.group import Group"}
     functions = []
     for name in shortcuts.__all__:
         method = getattr(Group, name)

@@ -13,22 +13,20 @@ NATIVE = SOURCE / "native"
 # Each layer imports only from itself and from those above it.
 LAYERS = [
     "importing",
-    "errors dtypes thresholds _native",
+    "errors _native",
     "config plans wire arrays",
     "protocol",
     "hostfile net",
-    "bootstrap",
+    "forming",
     "engines",
-    "runtime",
-    "group",
-    "ring jaccl backends shortcuts _internal",
-    "files entry",
-    "__init__",
+    "runtime observe",
+    "api jaccl __init__ files",
     "sharded serving mlx testing cli __main__ pytest_nuvec",
     "torch nuvec_torch",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 C_FOLDERS = ["kernels", "transport", "core", "mlx", "python"]
+INTERFACE = {f"nuvec.api.{name}" for name in ("internal", "group", "health", "backends", "ring")}
 IO_MODULES = {"anyio", "asyncio", "concurrent", "os", "socket", "ssl", "threading", "time"}
 
 
@@ -106,7 +104,7 @@ def test_the_runtime_knows_of_no_single_collective():
 def test_only_the_session_takes_a_lock():
     lockers = [
         name
-        for name, _ in used_by("protocol", "runtime", "group")
+        for name, _ in used_by("protocol", "runtime", "observe", "api")
         if re.search(r"Lock\(|\._?lock\b", MODULES[name].read_text(encoding="utf-8"))
     ]
     assert lockers == ["nuvec.runtime.session"]
@@ -115,8 +113,8 @@ def test_only_the_session_takes_a_lock():
 def test_what_is_built_on_groups_reaches_into_them_only_through_the_internal_interface():
     built = ("files", "sharded", "serving", "mlx", "torch", "testing", "cli", "pytest_nuvec")
     for name, used in used_by(*built):
-        below = ("nuvec.protocol", "nuvec.runtime", "nuvec.group.")
-        assert not [other for other in used if other.startswith(below)], name
+        below = ("nuvec.protocol", "nuvec.runtime", "nuvec.api.")
+        assert not [other for other in used - INTERFACE if other.startswith(below)], name
 
 
 def test_nothing_in_a_group_can_unpickle():

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nuvec
-from nuvec import backends, sharded
+from nuvec import sharded
+from nuvec.api import backends
 from nuvec.sharded import AllToShardedLinear, ShardedToAllLinear, shard, shares
 from tests.support.clusters import NATIVE, running
 from tests.support.elements import BFLOAT16

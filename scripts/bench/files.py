@@ -19,7 +19,7 @@ from pathlib import Path
 import nuvec
 from nuvec.cli.arguments import positive_int
 from nuvec.cli.local_job import json_file, rank_environments
-from nuvec.thresholds import MIB
+from nuvec.config.thresholds import MIB
 from scripts.bench.contenders import OVER_TCP
 from scripts.bench.shaped import RANKS, placement, shaped_ring
 from scripts.bench.team import ROOT

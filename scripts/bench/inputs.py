@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nuvec import dtypes
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import NDArray
 from nuvec.cli.timing import count_wrong
 from nuvec.cli.workloads import PERIOD, rank_input, reduced_inputs
-from nuvec.dtypes import NDArray
 from scripts.bench.case import Case
 
 _PERIODS_PER_BLOCK = 8

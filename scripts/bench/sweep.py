@@ -1,11 +1,11 @@
-"""Times one case under several values of one of nuvec.thresholds, interleaved."""
+"""Times one case under several values of one of nuvec.config.thresholds, interleaved."""
 
 import argparse
 import contextlib
 import dataclasses
 
-from nuvec import thresholds
 from nuvec.cli.arguments import byte_sizes, format_size, positive_int
+from nuvec.config import thresholds
 from scripts.bench.case import Case
 from scripts.bench.rounds import Settings, compare
 from scripts.bench.team import formed_team

@@ -15,7 +15,7 @@ import numpy as np
 
 from nuvec import Group, Options, testing
 from nuvec.cli.arguments import format_size, positive_int
-from nuvec.thresholds import KIB, MIB
+from nuvec.config.thresholds import KIB, MIB
 
 # The number of leaves, the bytes of each, the calls in a turn, and the most that the ratio may be.
 TREES = [(200, 4 * KIB, 20, 3.0), (8, 4 * MIB, 2, 1.15), (32, MIB, 2, 1.15)]

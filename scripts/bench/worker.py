@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import uvloop
 
-from nuvec import thresholds
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
+from nuvec.config import thresholds
 from scripts.bench.adapters import Adapter
 from scripts.bench.case import Case
 from scripts.bench.inputs import Inputs

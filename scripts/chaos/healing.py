@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import nuvec
-from nuvec._internal import members
+from nuvec.api.internal import members
 from nuvec.engines.emulator import Cluster
 from scripts.chaos.tally import Tally
 from scripts.chaos.workload import Player, Report

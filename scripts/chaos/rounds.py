@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 
 import nuvec
-from nuvec.protocol import causes
+from nuvec.protocol.failure import causes
 from scripts.chaos.tally import Tally
 from scripts.chaos.workload import LEAVE, Report, play, retire
 from tests.support.cuts import Detour

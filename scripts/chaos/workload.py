@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 import nuvec
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
 from tests.support.processes import join
 
 LEAVE = signal.SIGUSR2  # makes a rank close its group, whatever it is doing

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mkdocs.structure.files import File
 
-from nuvec import shortcuts
+from nuvec.api import shortcuts
 
 ROOT = Path(__file__).resolve().parents[2]
 DOCS = ROOT / "docs"

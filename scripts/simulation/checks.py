@@ -18,8 +18,10 @@ from unittest import mock
 
 from nuvec import NoRouteError, PeerLostError
 from nuvec.plans.direct import LEAST_RANKS
-from nuvec.protocol import causes, flow_control, tagging, trimming
+from nuvec.protocol.aborts import tagging
+from nuvec.protocol.calls import flow_control, trimming
 from nuvec.protocol.communicator import Communicator
+from nuvec.protocol.failure import causes
 from nuvec.wire import frames
 from scripts.simulation.host import TIMEOUT, Cluster
 from scripts.simulation.program import Ledger, Raised, Runner

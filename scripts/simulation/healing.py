@@ -18,8 +18,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from nuvec.protocol.gossip import LinkId, Send
-from nuvec.protocol.membership import Membership, Rules
+from nuvec.protocol.membership.gossip import LinkId, Send
+from nuvec.protocol.membership.membership import Membership, Rules
 from nuvec.wire.membership import Phase, Record, View
 
 _TIMEOUT = 2.0

@@ -6,8 +6,8 @@ from typing import Any
 
 from nuvec import Backend, Options
 from nuvec.net.network import Link
-from nuvec.protocol import causes
 from nuvec.protocol.communicator import Job
+from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank
 from nuvec.runtime.session import Session
 from nuvec.wire.control import Reason

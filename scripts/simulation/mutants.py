@@ -5,18 +5,20 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
-from nuvec.protocol import aborts, membership, spans
-from nuvec.protocol.abort_round import Rounds
-from nuvec.protocol.absences import Absences
+from nuvec.protocol.aborts import abort as aborts
+from nuvec.protocol.aborts import spans
+from nuvec.protocol.aborts.abort_round import Rounds
+from nuvec.protocol.aborts.tagging import Tagging
+from nuvec.protocol.calls.routes import Routes
+from nuvec.protocol.calls.tag_map import TagMap
+from nuvec.protocol.calls.tags import TagTable
 from nuvec.protocol.communicator import Communicator
-from nuvec.protocol.departures import Departures
-from nuvec.protocol.gossip import Gossip
+from nuvec.protocol.failure.absences import Absences
+from nuvec.protocol.failure.departures import Departures
+from nuvec.protocol.failure.roll_call import RollCall
+from nuvec.protocol.membership import membership
+from nuvec.protocol.membership.gossip import Gossip
 from nuvec.protocol.rank import Rank
-from nuvec.protocol.roll_call import RollCall
-from nuvec.protocol.routes import Routes
-from nuvec.protocol.tag_map import TagMap
-from nuvec.protocol.tagging import Tagging
-from nuvec.protocol.tags import TagTable
 
 
 def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -9,10 +9,10 @@ import numpy as np
 
 from nuvec import AbortedError, MismatchError, NuvecError
 from nuvec.plans.direct import LEAST_RANKS
+from nuvec.protocol.calls.requests import ALL, Block
 from nuvec.protocol.communicator import Communicator
-from nuvec.protocol.requests import ALL, Block
-from nuvec.runtime.call import Refusal, Waitable
 from nuvec.runtime.operations import CachedPlan, Reception, Transfer
+from nuvec.runtime.waiting.call import Refusal, Waitable
 from scripts.simulation.engine import Program
 from scripts.simulation.host import Cluster
 from scripts.simulation.scenario import Fault, Loss, Scenario, Step, Task

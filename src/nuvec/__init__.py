@@ -14,8 +14,8 @@ import logging
 from typing import TYPE_CHECKING
 
 from nuvec import importing as _importing
+from nuvec.api.entry import init_backend, init_with, is_available
 from nuvec.config.options import Backend, Options
-from nuvec.entry import init_backend, init_with, is_available
 from nuvec.errors import (
     AbortedError,
     AuthenticationError,
@@ -32,10 +32,12 @@ from nuvec.runtime import exiting as _exiting  # noqa: F401
 
 if TYPE_CHECKING:
     from nuvec import files, hostfile, jaccl
-    from nuvec.backends import default_group, set_default_group
-    from nuvec.group import Group, Health, Stats
-    from nuvec.runtime.call import wait
-    from nuvec.shortcuts import *  # noqa: F403
+    from nuvec.api.backends import default_group, set_default_group
+    from nuvec.api.group import Group
+    from nuvec.api.health import Health
+    from nuvec.api.shortcuts import *  # noqa: F403
+    from nuvec.observe.stats import Stats
+    from nuvec.runtime.waiting.call import wait
 
 __version__ = "0.1.0"
 __all__ = [
@@ -96,15 +98,13 @@ __all__ += [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("default_group", "set_default_group"), "backends"),
-    **dict.fromkeys(("Group", "Health", "Stats"), "group"),
-    "wait": "runtime.call",
+    **dict.fromkeys(("default_group", "set_default_group"), "api.backends"),
+    "Group": "api.group",
+    "Health": "api.health",
+    "Stats": "observe.stats",
+    "wait": "runtime.waiting.call",
 }
-# Those that need no import of their own.
-_MODULES = (
-    *("files", "hostfile", "jaccl", "_internal", "arrays", "backends", "bootstrap", "dtypes"),
-    *("engines", "group", "net", "plans", "protocol", "ring", "shortcuts", "thresholds", "wire"),
-)
+_MODULES = ("files", "hostfile", "jaccl")
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
@@ -113,7 +113,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
             return importlib.import_module(f"nuvec.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'nuvec' has no attribute {name!r}")
-        home = _importing.load(f"nuvec.{_HOMES.get(name, 'shortcuts')}")
+        home = _importing.load(f"nuvec.{_HOMES.get(name, 'api.shortcuts')}")
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list[str]:

@@ -18,11 +18,10 @@ from typing import Self, TypeAlias
 import anyio
 import msgspec
 
-from nuvec.bootstrap import introduction, status_port
-from nuvec.bootstrap.forming import LEAST_DESCRIPTORS, naming_the_descriptor_limit
-from nuvec.bootstrap.member import Attempt
-from nuvec.bootstrap.rendezvous import with_direct_links
-from nuvec.bootstrap.star import Purpose, Star, form_star
+from nuvec.api import assemble, healing
+from nuvec.api.forming import formed
+from nuvec.api.group import Group
+from nuvec.api.scope import Scope
 from nuvec.config import descriptors, environment, hostfile
 from nuvec.config import devices as matrices
 from nuvec.config.addresses import Address
@@ -31,13 +30,15 @@ from nuvec.config.options import Backend, Options, check_complete
 from nuvec.engines import cabling, native, verbs
 from nuvec.engines.verbs import Library
 from nuvec.errors import ConfigError, GroupTimeoutError, NuvecError
-from nuvec.group import Group, assemble, healing
-from nuvec.group.forming import formed
-from nuvec.group.scope import Scope
+from nuvec.forming import introduction, status_port
+from nuvec.forming.forming import LEAST_DESCRIPTORS, naming_the_descriptor_limit
+from nuvec.forming.member import Attempt
+from nuvec.forming.rendezvous import with_direct_links
+from nuvec.forming.star import Purpose, Star, form_star
 from nuvec.net import service, sockets
-from nuvec.runtime import ctrl_c
-from nuvec.runtime.blocking import may_block, this_thread
-from nuvec.runtime.call import Call, Pending, wait
+from nuvec.runtime.waiting import ctrl_c
+from nuvec.runtime.waiting.blocking import may_block, this_thread
+from nuvec.runtime.waiting.call import Call, Pending, wait
 
 __all__ = ["Config", "devices", "init_with", "is_available", "load_devices"]
 

@@ -17,8 +17,10 @@ import anyio.lowlevel
 import anyio.to_thread
 import numpy as np
 
-from nuvec import arrays, backends
-from nuvec._internal import (
+from nuvec import arrays
+from nuvec.api import backends
+from nuvec.api.group import Group
+from nuvec.api.internal import (
     ArrayT,
     Call,
     Refusal,
@@ -33,9 +35,8 @@ from nuvec._internal import (
     tagged_like,
 )
 from nuvec.arrays import NUMPY, Input, Kind
-from nuvec.dtypes import DType
+from nuvec.arrays.dtypes import DType
 from nuvec.errors import NuvecError
-from nuvec.group import Group
 
 __all__ = ["AllToShardedLinear", "ShardedToAllLinear", "shard", "shares"]
 

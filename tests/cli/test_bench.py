@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nuvec
-from nuvec import dtypes
+from nuvec.arrays import dtypes
 from nuvec.cli import main
 from nuvec.cli.local_job import reserved_ports
 from nuvec.cli.timing import measure

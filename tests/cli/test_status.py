@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 
 import nuvec
-from nuvec import Options, jaccl, ring
+from nuvec import Options, jaccl
+from nuvec.api import ring
+from nuvec.api.forming import formed
 from nuvec.cli import main, running_jobs
 from nuvec.config.addresses import Address
 from nuvec.config.environment import VARIABLES, RendezvousSetup
 from nuvec.engines.emulator import Cluster
-from nuvec.group.forming import formed
 from tests.support.command import NUVEC
 from tests.support.forming import KEY
 from tests.support.programs import nursery, start
@@ -101,7 +102,7 @@ async def test_it_shows_who_waits_for_whom_in_a_program_that_is_wrong(start, sta
 
 
 async def test_ranks_that_do_not_answer_hide_no_other(start, status, monkeypatch):
-    monkeypatch.setattr("nuvec.group.status.WAIT_SECONDS", 1)
+    monkeypatch.setattr("nuvec.observe.asking.WAIT_SECONDS", 1)
     job = await start(["native"] * 4)
     job.without(1, 3).signal(signal.SIGSTOP)  # which cuts the ring in two
     expected = f"Rank 0 ({job.hosts[0][0]}), rank 2 ({job.hosts[2][0]}) do not answer.\n"

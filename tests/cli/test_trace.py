@@ -7,10 +7,9 @@ from collections import defaultdict
 import pytest
 
 from nuvec.cli import main
-from nuvec.cli.trace import chrome, clocks
-from nuvec.cli.trace.recordings import Recording
 from nuvec.config.options import TRACE
-from nuvec.wire import trace
+from nuvec.observe import chrome, clocks, trace_format
+from nuvec.observe.recordings import Recording
 from tests.support.command import run_nuvec
 
 
@@ -40,7 +39,7 @@ if os.environ["MLX_RANK"] == "1":
     time.monotonic = lambda real=time.monotonic: real() + 5000
     time.time = lambda real=time.time: real() - 37
 import numpy, nuvec
-from nuvec.cli.trace.recordings import read
+from nuvec.observe.recordings import read
 group = nuvec.wait(nuvec.init_backend(strict=True))
 for step in range(20):
     nuvec.wait(group.all_sum(numpy.ones(1024, "f4"), tag=f"step {step}"))
@@ -74,9 +73,11 @@ def test_a_job_that_crashed_shows_every_call_on_one_timeline(tmp_path, capsys):
 
 
 def recording(rank, clock, epoch=0.0, spans=()):
-    made = Recording(trace.Header(str(rank), rank, "host", clock, epoch))
+    made = Recording(trace_format.Header(str(rank), rank, "host", clock, epoch))
     for start, end in spans:
-        made.calls[start] = trace.Call(start, end, "", "barrier", b"barrier", None, 0, -1, 0, b"")
+        made.calls[start] = trace_format.Call(
+            start, end, "", "barrier", b"barrier", None, 0, -1, 0, b""
+        )
     return made
 
 
@@ -89,7 +90,7 @@ def test_clocks_that_drift_are_followed_through_the_ranks_between():
         ahead = shows[theirs](now) - shows[ours](now)
         # Every other exchange is held up, in one direction.
         there, back = rng.uniform(1e-5, 1e-4), rng.uniform(1e-5, 1e-4) + step % 2 * 0.02
-        offset = trace.Offset(bytes([theirs]), shows[ours](now), ahead - back, ahead + there)
+        offset = trace_format.Offset(bytes([theirs]), shows[ours](now), ahead - back, ahead + there)
         ranks[ours].offsets.add(offset)
     timelines = clocks.align(ranks)
     for now in range(5, 595, 7):
@@ -99,7 +100,7 @@ def test_clocks_that_drift_are_followed_through_the_ranks_between():
 
 def test_one_machines_ranks_agree_exactly_and_strangers_go_by_the_time_of_day():
     ranks = [recording(0, b"a", 100.0), recording(1, b"b", 100.5), recording(2, b"c", 130.0)]
-    ranks[0].offsets.add(trace.Offset(b"b", 1.0, -0.001, 0.009))
+    ranks[0].offsets.add(trace_format.Offset(b"b", 1.0, -0.001, 0.009))
     timelines = clocks.align(ranks)
     assert [timelines[clock].convert([5.0])[0] for clock in (b"a", b"b", b"c")] == [5, 5, 35]
     assert timelines[b"c"].reference != timelines[b"b"].reference
@@ -119,8 +120,11 @@ def test_calls_that_overlap_get_rows_of_their_own_and_a_restart_stays_on_its_tra
     ("files", "words"),
     [
         (None, "there is no folder"),
-        ({"notes.txt": "", f"empty{trace.SUFFIX}": ""}, "holds no recordings"),
-        ({f"odd{trace.SUFFIX}": "{}"}, "odd.nuvec-trace': it is not a trace of this version"),
+        ({"notes.txt": "", f"empty{trace_format.SUFFIX}": ""}, "holds no recordings"),
+        (
+            {f"odd{trace_format.SUFFIX}": "{}"},
+            "odd.nuvec-trace': it is not a trace of this version",
+        ),
     ],
 )
 def test_a_wrong_folder_is_explained_and_nothing_is_written(tmp_path, capsys, files, words):

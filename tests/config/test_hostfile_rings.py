@@ -6,7 +6,8 @@ import contextlib
 import numpy as np
 import pytest
 
-from nuvec import Backend, ring
+from nuvec import Backend
+from nuvec.api import ring
 from nuvec.config import environment
 from tests.support.forming import Proxy, on_service_loop, options
 from tests.support.variables import Variables

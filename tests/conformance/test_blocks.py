@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nuvec import AbortedError, MismatchError, PeerLostError
-from nuvec._internal import splits_of
+from nuvec.api.internal import splits_of
 from tests.support.clusters import MIXED, NATIVE, running
 from tests.support.internals import busy_tags, communicator_of
 from tests.support.values import MIB, eventually

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from nuvec import AbortedError, GroupTimeoutError, MismatchError
-from nuvec.protocol import tag_map, tagging, trimming
+from nuvec.protocol.aborts import tagging
+from nuvec.protocol.calls import tag_map, trimming
 from tests.support.clusters import NATIVE, running
 from tests.support.internals import busy_tags, communicator_of
 from tests.support.services import Served, for_ever

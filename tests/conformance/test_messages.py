@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nuvec import GroupTimeoutError, MismatchError, NoRouteError
-from nuvec.bootstrap.direct import RingNetwork
+from nuvec.forming.direct import RingNetwork
 from nuvec.net.network import Network
 from tests.support.clusters import JACCL_RING, running
 from tests.support.values import MIB, assert_same, eventually, sample

@@ -9,9 +9,9 @@ import pytest
 
 import nuvec
 from nuvec import testing
-from nuvec.protocol import diagnosis, timeouts
-from nuvec.protocol.snapshot import MAX_CALLS
-from nuvec.runtime import surveys
+from nuvec.observe import diagnosis, surveys
+from nuvec.observe.snapshot import MAX_CALLS
+from nuvec.protocol.calls import timeouts
 from tests.support.clusters import NATIVE, running
 from tests.support.status import no_patience, status_once
 from tests.support.values import eventually

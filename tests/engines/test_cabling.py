@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from nuvec.bootstrap.star import Purpose, form_star
 from nuvec.engines import cabling
 from nuvec.engines.emulator import Cluster
 from nuvec.errors import ConfigError, PeerLostError
+from nuvec.forming.star import Purpose, form_star
 from tests.support.cables import End, carry
 from tests.support.forming import Ports, formed, on_service_loop, options, until
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from nuvec import _native
-from nuvec.dtypes import WIDTHS, Conversion, Reduction, Weights
+from nuvec.arrays.dtypes import WIDTHS, Conversion, Reduction, Weights
 from nuvec.engines import float_mode, kernels
 from tests.support.elements import BFLOAT16, ELEMENTS, REDUCIBLE
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nuvec.dtypes import Reduction
+from nuvec.arrays.dtypes import Reduction
 from nuvec.engines.base import UNLIMITED, EventKind, Settings
 from nuvec.engines.native import NativeEngine
 from nuvec.engines.program import bind

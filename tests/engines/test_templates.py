@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from nuvec import thresholds
+from nuvec.api.reductions import describe_all_reduce
+from nuvec.api.sequence import COLLECTIVES, MAX_COUNT, definitions
+from nuvec.config import thresholds
 from nuvec.engines.native import rows_of
 from nuvec.engines.program import bind
-from nuvec.group.reductions import describe_all_reduce
-from nuvec.group.sequence import COLLECTIVES, MAX_COUNT, definitions
 from nuvec.plans.all_gather import all_gather
 from nuvec.plans.steps import Place
 from tests.support.elements import REDUCIBLE

@@ -8,7 +8,7 @@ import pytest
 
 import nuvec
 from nuvec import GroupClosedError, PeerLostError, testing
-from nuvec.protocol import absences
+from nuvec.protocol.failure import absences
 from tests.support.clusters import NATIVE_TCP, running
 from tests.support.programs import TIMEOUT
 

@@ -9,8 +9,8 @@ import numpy as np
 
 import nuvec
 from nuvec import AbortedError, PeerLostError, wait
-from nuvec.group import Group
-from nuvec.runtime.call import is_call
+from nuvec.api.group import Group
+from nuvec.runtime.waiting.call import is_call
 from tests.support.internals import communicator_of
 from tests.support.keyboard import interrupted, keyboard
 

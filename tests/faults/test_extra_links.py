@@ -9,12 +9,12 @@ import pytest
 
 import nuvec
 from nuvec import Options
-from nuvec._internal import session_of
-from nuvec.bootstrap.direct import RingNetwork
+from nuvec.api.internal import session_of
 from nuvec.engines.base import EventKind
+from nuvec.forming.direct import RingNetwork
 from nuvec.net import service
 from nuvec.net.stream import PlainStream
-from nuvec.protocol.routes import Route
+from nuvec.protocol.calls.routes import Route
 from nuvec.testing.job import Job
 from nuvec.wire.control import Reason, heartbeat_interval
 from tests.support.clusters import NATIVE, NATIVE_TCP, STREAM, TLS, Ranks, running

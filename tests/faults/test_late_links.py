@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import nuvec
-from nuvec._internal import session_of, splits_of
+from nuvec.api.internal import session_of, splits_of
 from nuvec.net import service
 from tests.support.clusters import running
 from tests.support.forming import until

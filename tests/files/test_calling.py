@@ -12,7 +12,7 @@ import trio
 import nuvec
 from nuvec.files import broadcast, peers
 from nuvec.files.staging import Staging
-from nuvec.protocol import diagnosis
+from nuvec.observe import diagnosis
 from nuvec.testing.job import Job
 from tests.support.clusters import NATIVE, Ranks, running
 from tests.support.folders import noise, read, sharing, write

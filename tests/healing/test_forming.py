@@ -9,13 +9,14 @@ import weakref
 import pytest
 
 import nuvec
-from nuvec import Options, ring, testing
-from nuvec._internal import members, session_of
+from nuvec import Options, testing
+from nuvec.api import ring
+from nuvec.api.forming import Forming
+from nuvec.api.internal import members, session_of
 from nuvec.config.environment import RingSetup
-from nuvec.group.forming import Forming
 from nuvec.net import service
 from nuvec.testing.isolation import isolated
-from tests.bootstrap.test_ring import fake_resolver
+from tests.forming.test_ring import fake_resolver
 from tests.support.clusters import JACCL_RING
 from tests.support.forming import options, until
 

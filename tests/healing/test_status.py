@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from nuvec import Options, testing
-from nuvec._internal import status_at
-from nuvec.bootstrap.directory import known_addresses
+from nuvec.api.internal import status_at
+from nuvec.forming.directory import known_addresses
 from tests.support.forming import KEY, until
 from tests.support.status import no_patience
 

@@ -3,8 +3,8 @@
 import pytest
 
 from nuvec import testing
-from nuvec.cli.trace import recordings
 from nuvec.config.options import TRACE
+from nuvec.observe import recordings
 
 
 @pytest.mark.parametrize("way", ["hostfile", "mesh"])

@@ -11,9 +11,9 @@ import trio
 
 import nuvec
 from nuvec import ConfigError, GroupTimeoutError, Options, jaccl
-from nuvec.bootstrap import introduction
 from nuvec.config.addresses import Address
 from nuvec.engines.emulator import Cluster
+from nuvec.forming import introduction
 from tests.support.clusters import NATIVE, running
 from tests.support.forming import KEY
 

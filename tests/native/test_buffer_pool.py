@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from tests.support.clusters import NATIVE, running
 from tests.support.values import MIB, eventually
 

@@ -10,7 +10,8 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
 import numpy as np
 import pytest
 
-from nuvec import _internal, testing
+from nuvec import testing
+from nuvec.api import internal
 from tests.support.clusters import JACCL_MESH, NATIVE, running
 from tests.support.elements import REDUCIBLE
 from tests.support.status import status_once
@@ -54,7 +55,7 @@ def in_threads(groups, body):
     """Gives the future of each rank's `body(caller)`."""
 
     def run(group):
-        sequence = _internal.sequence_for(group)
+        sequence = internal.sequence_for(group)
         return body(Caller.from_address(sequence.lend()))
 
     threads = ThreadPoolExecutor(len(groups))

@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
-from nuvec.bootstrap.forming import new_terms
-from nuvec.bootstrap.ring import form_ring
 from nuvec.errors import AuthenticationError, GroupTimeoutError
+from nuvec.forming.forming import new_terms
+from nuvec.forming.ring import form_ring
 from nuvec.net import listener
 from nuvec.net.listener import Handlers, Lease, Listener, status_handlers
 from nuvec.net.pending import PendingLink

@@ -8,16 +8,16 @@ import threading
 
 import pytest
 
-from nuvec import ConfigError, GroupTimeoutError, Options, jaccl, ring
-from nuvec._internal import status_at
-from nuvec.bootstrap import introduction, rendezvous
-from nuvec.bootstrap.ring import form_ring
-from nuvec.bootstrap.star import Purpose, form_star
+from nuvec import ConfigError, GroupTimeoutError, Options, jaccl
+from nuvec.api import forming, ring
+from nuvec.api.internal import status_at
 from nuvec.cli import main
 from nuvec.config.addresses import Address
 from nuvec.config.environment import RendezvousSetup, RingSetup
 from nuvec.engines.emulator import Cluster
-from nuvec.group import forming
+from nuvec.forming import introduction, rendezvous
+from nuvec.forming.ring import form_ring
+from nuvec.forming.star import Purpose, form_star
 from nuvec.net import names, port_lookup, sockets
 from nuvec.testing.isolation import isolated
 from tests.support.forming import KEY, assert_ring, fake_resolver, formed, on_service_loop, outcomes

@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
-from nuvec.bootstrap.ring import form_ring
 from nuvec.config.addresses import Address
 from nuvec.errors import ConfigError, GroupTimeoutError
+from nuvec.forming.ring import form_ring
 from nuvec.net import macos, sockets
 from tests.support.forming import Server, assert_ring, on_service_loop, options, ring
 

@@ -9,7 +9,8 @@ import stat
 import numpy as np
 import pytest
 
-from nuvec import Options, PeerLostError, _native, thresholds
+from nuvec import Options, PeerLostError, _native
+from nuvec.config import thresholds
 from nuvec.net import shared_memory
 from nuvec.testing.job import Job
 from tests.support.clusters import MIXED, NATIVE, TLS, Ranks, running

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from nuvec.bootstrap.ring import form_ring
 from nuvec.errors import ConfigError
+from nuvec.forming.ring import form_ring
 from nuvec.net import native_tls, tls
 from nuvec.net.stream import PlainStream, receive_exactly
 from nuvec.wire.handshake import Agreement, Unproven

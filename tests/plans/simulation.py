@@ -2,8 +2,8 @@
 
 import random
 
-from nuvec import thresholds
-from nuvec.dtypes import Reduction
+from nuvec.arrays.dtypes import Reduction
+from nuvec.config import thresholds
 from nuvec.engines.base import Settings
 from nuvec.engines.program import bind
 from nuvec.engines.stream.channel import Channel

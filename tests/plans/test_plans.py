@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nuvec.dtypes import Reduction, accumulator_for
+from nuvec.arrays.dtypes import Reduction, accumulator_for
 from nuvec.engines.base import EventKind
 from nuvec.plans import invariant
 from nuvec.plans.all_gather import all_gather

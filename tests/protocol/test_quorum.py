@@ -4,7 +4,7 @@ import random
 import msgspec
 import pytest
 
-from nuvec.protocol.quorum import Graph, is_quorum
+from nuvec.protocol.membership.quorum import Graph, is_quorum
 from nuvec.wire.membership import Record, Ticket, View, decode_records
 
 

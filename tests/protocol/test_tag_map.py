@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from nuvec.protocol import tag_map
-from nuvec.protocol.tag_map import TagMap
+from nuvec.protocol.calls import tag_map
+from nuvec.protocol.calls.tag_map import TagMap
 from nuvec.wire.frames import TAG_BYTES
 
 ROOM = 4 * tag_map.PER_BUCKET

@@ -15,8 +15,8 @@ import trio
 
 import nuvec
 from nuvec import AbortedError, sharded, wait
-from nuvec.runtime import collector, ctrl_c
-from nuvec.runtime.call import waitable_of
+from nuvec.runtime.waiting import collector, ctrl_c
+from nuvec.runtime.waiting.call import waitable_of
 from nuvec.testing import faults
 from tests.support.clusters import NATIVE, STREAM, running
 

@@ -10,9 +10,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nuvec import ConcurrencyError, MismatchError, PeerLostError, testing, thresholds, wait
-from nuvec.protocol.flow_control import WINDOW
-from nuvec.runtime.call import waitable_of
+from nuvec import ConcurrencyError, MismatchError, PeerLostError, testing, wait
+from nuvec.config import thresholds
+from nuvec.protocol.calls.flow_control import WINDOW
+from nuvec.runtime.waiting.call import waitable_of
 from tests.support.clusters import JACCL_MESH, NATIVE, running
 from tests.support.internals import communicator_of
 

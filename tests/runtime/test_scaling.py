@@ -10,7 +10,7 @@ import pytest
 
 import nuvec
 from nuvec.net import service
-from nuvec.protocol import flow_control
+from nuvec.protocol.calls import flow_control
 from tests.support.clusters import NATIVE, running
 from tests.support.internals import busy_tags
 from tests.support.values import eventually

@@ -6,7 +6,7 @@ import os
 import resource
 
 import nuvec
-from nuvec import backends
+from nuvec.api import backends
 from nuvec.config import environment
 from nuvec.net import listener, service
 

@@ -3,7 +3,7 @@
 This loads ml_dtypes, which is slow, so keep it out of modules that ranks in processes import.
 """
 
-from nuvec import dtypes
+from nuvec.arrays import dtypes
 
 REDUCIBLE = tuple(map(dtypes.named, dtypes.ELEMENTS))
 ELEMENTS = tuple(dtype for dtype in REDUCIBLE if dtype.kind != "c")

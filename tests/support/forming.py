@@ -10,9 +10,9 @@ import sys
 
 import anyio
 
-from nuvec.bootstrap.ring import form_ring
 from nuvec.config.addresses import Address
 from nuvec.config.options import Options
+from nuvec.forming.ring import form_ring
 from nuvec.net import service, sockets
 from nuvec.net.stream import receive_exactly
 

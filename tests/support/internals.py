@@ -1,6 +1,6 @@
 """What tests need to see inside a group."""
 
-from nuvec.group.api import scope_of
+from nuvec.api.group import scope_of
 
 
 def communicator_of(group):

@@ -19,7 +19,7 @@ import traceback
 
 NUMBER = struct.Struct("q")
 FORK, RUNNING = 0, 1 << 32
-_LOADED_LATE = "nuvec.shortcuts", "nuvec.engines.stream.engine", "uvloop"
+_LOADED_LATE = "nuvec.api.shortcuts", "nuvec.engines.stream.engine", "uvloop"
 
 
 def pack(message):

@@ -2,9 +2,8 @@ import asyncio
 
 import pytest
 
-from nuvec.group import status
-from nuvec.protocol import diagnosis
-from nuvec.runtime import surveys
+from nuvec.observe import asking as status
+from nuvec.observe import diagnosis, surveys
 
 
 @pytest.fixture(autouse=True)

@@ -75,7 +75,7 @@ class End:
 
 
 class Rank:
-    """Drives the state machine as `bootstrap.ring` does. None in an inbox is a closed link."""
+    """Drives the state machine as `forming.ring` does. None in an inbox is a closed link."""
 
     def __init__(self, rank, size, chance):
         self._new_state = lambda: RingForming(rank, size, chance.randbytes(16), direct=False)

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
 from scripts.bench.case import Case
 
 Call: TypeAlias = Callable[[], Any]

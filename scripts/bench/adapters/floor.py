@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
 from scripts.bench.adapters import Adapter, Call
 from scripts.bench.case import Case
 

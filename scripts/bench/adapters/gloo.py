@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from nuvec import hostfile
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
 from scripts.bench.adapters import Adapter, Call
 from scripts.bench.case import Case
 

@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from nuvec import dtypes
-from nuvec.dtypes import NDArray
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import NDArray
 from scripts.bench.adapters import Adapter, Call
 from scripts.bench.case import Case
 

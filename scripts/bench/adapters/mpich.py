@@ -4,7 +4,7 @@ import functools
 
 from mpi4py import MPI
 
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
 from scripts.bench.adapters import Adapter, Call
 from scripts.bench.case import Case
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import nuvec
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
 from scripts.bench.adapters import Adapter, Call
 from scripts.bench.case import Case
 

@@ -7,7 +7,7 @@
 
 #include "python/module.h"
 
-/* LEAST_CHARGE must equal that of protocol/flow_control.py. */
+/* LEAST_CHARGE must equal that of protocol/calls/flow_control.py. */
 enum { LOG_LENGTH = 1024, NUMBER_BYTES = 8, LEAST_CHARGE = 64 };
 enum { COLLECTIVE, SEND, RECEIVE, ROLES };
 

@@ -16,10 +16,9 @@ from types import ModuleType
 
 import numpy as np
 
-from nuvec import dtypes
-from nuvec.arrays import mlx_arrays, torch_tensors
+from nuvec.arrays import dtypes, mlx_arrays, torch_tensors
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import NUMPY, Input, Kind, from_numpy, native
-from nuvec.dtypes import DType, NDArray
 
 __all__ = [
     "NUMPY",

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import dtypes, thresholds
-from nuvec.dtypes import DType, NDArray
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import DType, NDArray
+from nuvec.config import thresholds
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nuvec import thresholds
 from nuvec.arrays import serialization
 from nuvec.arrays.conversion import MAX_DEPTH
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.trees import ARRAY, Node
-from nuvec.dtypes import DType, NDArray
+from nuvec.config import thresholds
 from nuvec.wire import calls
 from nuvec.wire.frames import ProtocolError
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import arrays, dtypes
-from nuvec.arrays import NUMPY, Kind, overlap, packing
+from nuvec import arrays
+from nuvec.arrays import NUMPY, Kind, dtypes, overlap, packing
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.layout import Layout, first_difference, layout_of, text_of
 from nuvec.arrays.packing import Piece
 from nuvec.arrays.trees import CONTAINERS, Tree
-from nuvec.dtypes import DType, NDArray
 
 _dtype, _shape, _is_writable = attrgetter("dtype"), attrgetter("shape"), attrgetter("flags.carray")
 

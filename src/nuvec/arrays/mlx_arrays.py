@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import dtypes
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import Input, Kind, packed
-from nuvec.dtypes import DType, NDArray
 
 
 def take(array: Any) -> Input:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
 
 _MAX_WORK = 100_000  # for NumPy's exact test, which is a search
 _FEW = 8  # So many views are compared in pairs, which costs nothing per element.

@@ -5,10 +5,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from nuvec import arrays, thresholds
+from nuvec import arrays
 from nuvec.arrays import NUMPY, Input
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import packed
-from nuvec.dtypes import DType, NDArray
+from nuvec.config import thresholds
 
 # An array's own memory, in native byte order and any layout, or an input that is yet to be made.
 Piece: TypeAlias = NDArray | Input

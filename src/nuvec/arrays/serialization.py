@@ -22,7 +22,7 @@ from msgspec.msgpack import Ext
 
 from nuvec import arrays
 from nuvec.arrays import Input, conversion, packing
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
 from nuvec.wire import calls
 from nuvec.wire.frames import MAX_ARRAY, ProtocolError
 

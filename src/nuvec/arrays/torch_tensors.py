@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import dtypes, thresholds
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import Input, Kind, from_numpy, is_numpys_own, packed
-from nuvec.dtypes import DType, NDArray
+from nuvec.config import thresholds
 
 
 def take(tensor: Any) -> Input:

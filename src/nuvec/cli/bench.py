@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import uvloop
 
-from nuvec import Backend, ConfigError, Group, Options, dtypes, init_backend
+from nuvec import Backend, ConfigError, Group, Options, init_backend
+from nuvec.arrays import dtypes
 from nuvec.cli.arguments import UsageError, byte_sizes, format_size, positive_int
 from nuvec.cli.local_job import emulated_jaccl_environments, ring_environments
 from nuvec.cli.supervisor import rank_prefix, run_ranks

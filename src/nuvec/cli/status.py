@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Iterator
 
 from nuvec import AuthenticationError, NuvecError, Options, wait
-from nuvec._internal import RankStatus, Status, status_at
+from nuvec.api.internal import RankStatus, Status, status_at
 from nuvec.cli import running_jobs
 from nuvec.cli.arguments import UsageError, positive_int
 from nuvec.config import environment, hostfile, keys, variables

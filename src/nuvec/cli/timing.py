@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nuvec import Group
+from nuvec.arrays.dtypes import NDArray
 from nuvec.cli.workloads import Result, Workload
-from nuvec.dtypes import NDArray
 
 # Small calls run back to back and are checked afterwards, so no rank waits for another's check.
 _BATCH_CALLS = 32

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nuvec import Group
-from nuvec.dtypes import DType, NDArray
+from nuvec.arrays.dtypes import DType, NDArray
 
 # Inputs repeat after a prime number of elements, so a block in the wrong place shows.
 PERIOD = 8191

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from nuvec.dtypes import DType, NDArray
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.engines.program import Program
 from nuvec.net.network import Link
 

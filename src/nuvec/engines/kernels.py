@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from nuvec import dtypes
-from nuvec.dtypes import Conversion, DType, NDArray, Reduction, Weights, next_power_of_two
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import Conversion, DType, NDArray, Reduction, Weights, next_power_of_two
 from nuvec.engines import float_mode
 
 _Kernel: TypeAlias = Callable[[memoryview, memoryview, memoryview], None]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import thresholds
-from nuvec.dtypes import DType, NDArray
+from nuvec.arrays.dtypes import DType, NDArray
+from nuvec.config import thresholds
 from nuvec.engines.base import Settings
 from nuvec.engines.program import Program
 from nuvec.errors import ConfigError

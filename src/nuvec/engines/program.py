@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from nuvec.dtypes import ELEMENT_SIZES, ELEMENTS, Reduction
+from nuvec.arrays.dtypes import ELEMENT_SIZES, ELEMENTS, Reduction
 from nuvec.plans.steps import SIZED, Action, Plan, Step
 
 

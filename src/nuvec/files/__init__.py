@@ -5,14 +5,14 @@ import os
 from functools import partial
 from pathlib import Path
 
-from nuvec import backends
-from nuvec._internal import Call, Refusal, Started, integer, is_view, starts_call, tagged_like
+from nuvec.api import backends
+from nuvec.api.group import Group
+from nuvec.api.internal import Call, Refusal, Started, integer, is_view, starts_call, tagged_like
 from nuvec.errors import NuvecError
 from nuvec.files import peers
 from nuvec.files.background import Background, Progress
 from nuvec.files.errors import FileError
 from nuvec.files.transfer import Result, transfer
-from nuvec.group import Group
 
 __all__ = ["FileError", "Result", "broadcast"]
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from nuvec._internal import Defaults, Started, Waker, ctrl_c, in_own_thread, wait
+from nuvec.api.internal import Defaults, Started, Waker, ctrl_c, in_own_thread, wait
 
 T = TypeVar("T")
 Opening = TypeVar("Opening")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from nuvec._internal import in_own_thread
+from nuvec.api.internal import in_own_thread
 
 # All ranks must agree on these three.
 BLOCK_BYTES = 1 << 20

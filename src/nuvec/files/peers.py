@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from nuvec._internal import (
+from nuvec.api.group import Group
+from nuvec.api.internal import (
     Started,
     block_for,
     is_aborted,
@@ -29,7 +30,6 @@ from nuvec._internal import (
 )
 from nuvec.errors import MismatchError
 from nuvec.files.errors import Fault
-from nuvec.group import Group
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nuvec._internal import Started
+from nuvec.api.internal import Started
 from nuvec.files import blocks
 from nuvec.files.blocks import Block
 from nuvec.files.errors import FileError

@@ -17,7 +17,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from nuvec._internal import untagged
+from nuvec.api.group import Group
+from nuvec.api.internal import untagged
 from nuvec.errors import GroupClosedError, NuvecError, PeerLostError
 from nuvec.files import blocks, pipeline
 from nuvec.files.background import Progress
@@ -30,7 +31,6 @@ from nuvec.files.places import Place
 from nuvec.files.source import Source
 from nuvec.files.survey import Survey
 from nuvec.files.writer import Needs, Writer, discard_partials, remove_if_empty
-from nuvec.group import Group
 
 Lengths = dict[int, int]  # bytes from the start of each file, by its place in the manifest
 Digests = dict[int, list[bytes]]  # of the blocks of each file

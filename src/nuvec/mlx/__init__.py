@@ -8,7 +8,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 import nuvec
-from nuvec import backends
+from nuvec.api import backends
 from nuvec.errors import ConfigError
 from nuvec.mlx import requirements
 

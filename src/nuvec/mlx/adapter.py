@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import nuvec
-from nuvec import Group, _internal, _mlx
+from nuvec import Group, _mlx
+from nuvec.api import internal
 from nuvec.config import environment
 from nuvec.errors import ConfigError, GroupClosedError, NuvecError
 from nuvec.mlx.reads import Function, Reads
@@ -31,7 +32,7 @@ _NO_FACTORY = (
 class _Lent:
     """A group that MLX refers to."""
 
-    sequence: _internal.NativeSequence | None  # a group of one needs none
+    sequence: internal.NativeSequence | None  # a group of one needs none
     group: Group | None  # until it has stopped
     # MLX's group for one that the program gave. A group can have only one sequence.
     kept: Any = None
@@ -57,9 +58,9 @@ class Adapter:
 
     def use(self, group: Group) -> Any:
         """Make it the group of calls that name none, and give MLX's group for it."""
-        group = _internal.untagged(group)
+        group = internal.untagged(group)
         lent = list(self._lent.values())
-        same = [each.kept for each in lent if each.group and _internal.is_same(each.group, group)]
+        same = [each.kept for each in lent if each.group and internal.is_same(each.group, group)]
         chosen = same[0] if same else self._lend(group, None)
         if chosen is not self._current:
             _mlx.finish_own()
@@ -72,7 +73,7 @@ class Adapter:
         return chosen
 
     def _lend(self, group: Group, parent: Any) -> Any:
-        sequence = _internal.sequence_for(group) if group.size > 1 else None
+        sequence = internal.sequence_for(group) if group.size > 1 else None
         made = self._own_init(backend="nccl")  # With no variables, a new object for a group of one.
         number = next(self._numbers)
         self._lent[number] = _Lent(sequence, group, None if parent else made, parent)
@@ -84,12 +85,12 @@ class Adapter:
         """Forget stopped groups, and close the splits that the program has dropped."""
         for lent in list(self._lent.values()):
             # A group holds its error, and so the frames that it was raised in, with their models.
-            if lent.group and lent.kept is not self._current and _internal.is_stopped(lent.group):
+            if lent.group and lent.kept is not self._current and internal.is_stopped(lent.group):
                 lent.group = lent.kept = None
         while (number := _mlx.next_released()) is not None:
             lent = self._lent.pop(number)
             if lent.group:
-                _internal.start_closing(lent.group)
+                internal.start_closing(lent.group)
             lent.parent = None
 
     def _initializing(self, own: Function) -> Function:
@@ -158,9 +159,9 @@ class Adapter:
         has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
         for lent in list(self._lent.values()):
             if lent.group and lent.sequence and has_crashed:
-                _internal.leave(lent.group)
+                internal.leave(lent.group)
             elif lent.group and lent.sequence:
-                lent.sequence.hurry(_internal.session_of(lent.group).options.timeout)
+                lent.sequence.hurry(internal.session_of(lent.group).options.timeout)
         _mlx.finish_all()
 
 

@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from nuvec import Group, _internal, dtypes
+from nuvec import Group
+from nuvec.api import internal
+from nuvec.arrays import dtypes
 from nuvec.config import environment
 from nuvec.config.options import Options
 from nuvec.engines import native
@@ -62,7 +64,7 @@ def check_environment(mx: Any) -> None:
 
 def check_group(mx: Any, group: Group) -> None:
     if group.size > 1:
-        _check(mx, _internal.session_of(group).options)
+        _check(mx, internal.session_of(group).options)
 
 
 def is_built() -> bool:

@@ -7,7 +7,7 @@ import signal
 import threading
 import zlib
 
-from nuvec import _internal
+from nuvec.api import internal
 from nuvec.engines import native
 
 # Which of a pool's threads takes a job is chance, so their names mean nothing to another rank.
@@ -24,7 +24,7 @@ def describe() -> tuple[bytes, bool]:
 
 
 def watch_interrupts() -> None:
-    native.watch_interrupts(_internal.ctrl_c.handler() is signal.default_int_handler)
+    native.watch_interrupts(internal.ctrl_c.handler() is signal.default_int_handler)
 
 
 @functools.lru_cache(maxsize=16)

@@ -24,7 +24,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.config.options import Options
 from nuvec.net.names import host_of
 from nuvec.net.stream import Stream, own, receive_exactly

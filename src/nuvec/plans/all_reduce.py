@@ -8,7 +8,7 @@ large   reduce                    then gather
         mesh  1, 2, 3 → 0         0 → 1, 2, 3
 """
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.plans import direct, patterns
 from nuvec.plans.steps import INPUT, NOTHING, OUTPUT, TRANSFERS, At, Place, Plan, Span, cut
 

@@ -8,7 +8,7 @@ Either way every rank gets every array, and adds them in the order that it would
 
 from collections.abc import Callable
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.plans.steps import NOTHING, At, Place, Plan
 
 LEAST_RANKS = 4  # In a smaller ring all are neighbours.

@@ -12,7 +12,7 @@ With an `Accumulator`, values are widened before they are added, and narrowed on
 from collections.abc import Sequence
 from functools import partial
 
-from nuvec.dtypes import Accumulator
+from nuvec.arrays.dtypes import Accumulator
 from nuvec.plans import direct, patterns
 from nuvec.plans.reduce import on_mesh
 from nuvec.plans.steps import INPUT, NOTHING, OUTPUT, TRANSFERS, At, Place, Plan, Span, cut

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.plans import direct
 from nuvec.plans.steps import INPUT, NOTHING, OUTPUT, SCRATCH, At, Place, Plan, Span, cut
 

@@ -6,7 +6,7 @@ mesh   1, 2, 3 → root       (of a large array, each rank reduces a part and se
 
 from collections.abc import Callable
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.plans import patterns
 from nuvec.plans.steps import INPUT, OUTPUT, At, Place, Plan, Span, cut
 

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nuvec import thresholds
-from nuvec.dtypes import Conversion, Weights, next_power_of_two
+from nuvec.arrays.dtypes import Conversion, Weights, next_power_of_two
+from nuvec.config import thresholds
 
 # The buffers of an operation. The engine allocates SCRATCH, and each from SIZED up.
 INPUT, OUTPUT, NOTE, SCRATCH, SIZED = range(5)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Protocol, TypeAlias
 
-from nuvec.protocol.requests import Request, Signature
+from nuvec.protocol.calls.requests import Request, Signature
 from nuvec.wire.notices import Cause, Clock, Notice
 
 EVERYONE = -1

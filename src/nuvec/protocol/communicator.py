@@ -18,22 +18,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.errors import NuvecError
-from nuvec.protocol import causes
-from nuvec.protocol.absences import Absences
+from nuvec.protocol.aborts.tagging import Tagging
 from nuvec.protocol.actions import Outbox
-from nuvec.protocol.departures import Departures
-from nuvec.protocol.lifecycle import Lifecycle, Phase
-from nuvec.protocol.matching import ANYTHING, Mailbox, Message, Receive
+from nuvec.protocol.calls.matching import ANYTHING, Mailbox, Message, Receive
+from nuvec.protocol.calls.request_table import RequestTable
+from nuvec.protocol.calls.requests import ALL, Block, Request, Signature, Tag, label
+from nuvec.protocol.calls.routes import Routes
+from nuvec.protocol.calls.tags import TagState, TagTable
+from nuvec.protocol.calls.task_guard import TaskGuard
+from nuvec.protocol.calls.trimming import Trimmer
+from nuvec.protocol.failure import causes
+from nuvec.protocol.failure.absences import Absences
+from nuvec.protocol.failure.departures import Departures
+from nuvec.protocol.failure.lifecycle import Lifecycle, Phase
 from nuvec.protocol.relay import Relay
-from nuvec.protocol.request_table import RequestTable
-from nuvec.protocol.requests import ALL, Block, Request, Signature, Tag, label
-from nuvec.protocol.routes import Routes
-from nuvec.protocol.tagging import Tagging
-from nuvec.protocol.tags import TagState, TagTable
-from nuvec.protocol.task_guard import TaskGuard
-from nuvec.protocol.trimming import Trimmer
 from nuvec.wire import calls, frames
 from nuvec.wire.notices import Cause
 

@@ -1,7 +1,7 @@
 """Handing each notice for a communicator to the part that it concerns."""
 
+from nuvec.protocol.calls.requests import ALL
 from nuvec.protocol.communicator import Communicator
-from nuvec.protocol.requests import ALL
 from nuvec.wire import notices
 
 

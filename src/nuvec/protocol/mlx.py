@@ -8,12 +8,12 @@
 
 from collections.abc import Sequence
 
-from nuvec.protocol import causes
+from nuvec.protocol.calls.matching import Receive
+from nuvec.protocol.calls.requests import Request
+from nuvec.protocol.calls.tags import TagState
 from nuvec.protocol.communicator import Communicator, Job
-from nuvec.protocol.matching import Receive
+from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank
-from nuvec.protocol.requests import Request
-from nuvec.protocol.tags import TagState
 from nuvec.wire.notices import Cause
 
 

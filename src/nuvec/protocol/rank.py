@@ -11,7 +11,6 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from nuvec.protocol import causes
 from nuvec.protocol.actions import (
     LAST_SERIAL,
     Discard,
@@ -22,14 +21,15 @@ from nuvec.protocol.actions import (
     Seal,
     Tell,
 )
+from nuvec.protocol.calls.requests import Request
+from nuvec.protocol.calls.timeouts import Timeouts
 from nuvec.protocol.communicator import Communicator, Job
 from nuvec.protocol.dispatch import dispatch
-from nuvec.protocol.extra_links import ExtraLinks
-from nuvec.protocol.failure_detector import FailureDetector, Report
-from nuvec.protocol.lifecycle import Phase
-from nuvec.protocol.requests import Request
+from nuvec.protocol.failure import causes
+from nuvec.protocol.failure.extra_links import ExtraLinks
+from nuvec.protocol.failure.failure_detector import FailureDetector, Report
+from nuvec.protocol.failure.lifecycle import Phase
 from nuvec.protocol.split import Split
-from nuvec.protocol.timeouts import Timeouts
 from nuvec.wire import notices
 from nuvec.wire.control import Reason
 from nuvec.wire.frames import TAG_BYTES, ProtocolError

@@ -13,10 +13,10 @@
 import hashlib
 from collections.abc import Sequence
 
-from nuvec.protocol import causes
 from nuvec.protocol.actions import Confirm, Outbox
+from nuvec.protocol.calls.requests import Request
 from nuvec.protocol.communicator import Communicator, Job
-from nuvec.protocol.requests import Request
+from nuvec.protocol.failure import causes
 from nuvec.wire import notices
 from nuvec.wire.notices import Cause, Goodbye, Notice, Relayed
 

@@ -12,21 +12,22 @@ import numpy as np
 from nuvec.arrays import Input
 from nuvec.config import launch_report
 from nuvec.engines.base import UNLIMITED, Engine, EventKind, Operation
-from nuvec.protocol import actions, causes
+from nuvec.observe.snapshot import NativeCalls
+from nuvec.observe.surveys import Surveys
+from nuvec.protocol import actions
+from nuvec.protocol.calls.matching import Mailbox
+from nuvec.protocol.calls.requests import ALL, Request
+from nuvec.protocol.calls.routes import Route
 from nuvec.protocol.communicator import Communicator
-from nuvec.protocol.matching import Mailbox
+from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank
-from nuvec.protocol.requests import ALL, Request
-from nuvec.protocol.routes import Route
-from nuvec.protocol.snapshot import NativeCalls
 from nuvec.runtime.held import Held
 from nuvec.runtime.host import Host
 from nuvec.runtime.inbox import Inbox
 from nuvec.runtime.operations import Reception, Transfer
 from nuvec.runtime.sequences import Sequences
-from nuvec.runtime.surveys import Surveys
-from nuvec.runtime.waiters import Waker
-from nuvec.runtime.workers import Workers
+from nuvec.runtime.waiting.waiters import Waker
+from nuvec.runtime.waiting.workers import Workers
 from nuvec.wire import calls, frames, notices
 from nuvec.wire.frames import ProtocolError
 

@@ -14,18 +14,18 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.engines.base import UNLIMITED, Operation
 from nuvec.engines.native import NativeEngine
-from nuvec.protocol import causes
+from nuvec.protocol.calls.requests import ALL
 from nuvec.protocol.communicator import Communicator
+from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank
-from nuvec.protocol.requests import ALL
-from nuvec.runtime.call import Refusal, Waitable
 from nuvec.runtime.driver import Driver
 from nuvec.runtime.operations import Owner, Reception, Transfer
 from nuvec.runtime.recipes import Recipe, Recipes, Role
-from nuvec.runtime.waiters import cancels_of, current_task
+from nuvec.runtime.waiting.call import Refusal, Waitable
+from nuvec.runtime.waiting.waiters import cancels_of, current_task
 
 # A recipe, when its call started and ended, a received message's serial, and the array's size.
 Ended: TypeAlias = tuple[Recipe, float, float, int, int]

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from nuvec.bootstrap.member import Member
+from nuvec.forming.member import Member
 from nuvec.net import service
 
 

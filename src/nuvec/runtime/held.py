@@ -1,4 +1,4 @@
-"""What stands for a collective's operation until its route is known; see protocol/routes.py."""
+"""What stands for a collective's operation until its route is known; see protocol/calls/routes.py."""
 
 from typing import Any
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from nuvec.runtime import waiters
-from nuvec.runtime.waiters import Waker
+from nuvec.runtime.waiting import waiters
+from nuvec.runtime.waiting.waiters import Waker
 from nuvec.wire.notices import Cause
 
 Callback = Callable[[], None]

@@ -12,10 +12,10 @@ import numpy as np
 
 from nuvec.engines.base import UNLIMITED, Engine, Operation
 from nuvec.plans.steps import SIZED
+from nuvec.protocol.calls.matching import Mailbox
 from nuvec.protocol.communicator import Communicator
-from nuvec.protocol.matching import Mailbox
 from nuvec.runtime.operations import CachedPlan, Reception
-from nuvec.runtime.waiters import Waker
+from nuvec.runtime.waiting.waiters import Waker
 from nuvec.wire import calls
 
 

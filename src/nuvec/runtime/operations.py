@@ -10,14 +10,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from nuvec.arrays import Input
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
 from nuvec.engines.base import Operation
+from nuvec.protocol.calls.matching import Message, Receive
+from nuvec.protocol.calls.requests import ALL, Request
+from nuvec.protocol.calls.wildcard import Wildcard
 from nuvec.protocol.communicator import Communicator
-from nuvec.protocol.matching import Message, Receive
-from nuvec.protocol.requests import ALL, Request
-from nuvec.protocol.wildcard import Wildcard
-from nuvec.runtime.call import Afterwards
-from nuvec.runtime.waiters import Waker
+from nuvec.runtime.waiting.call import Afterwards
+from nuvec.runtime.waiting.waiters import Waker
 
 Source = NDArray | bytes | Input | None  # an Input's array is still to be produced
 

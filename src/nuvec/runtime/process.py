@@ -6,9 +6,10 @@ import os
 import sys
 from collections.abc import Iterator
 
-from nuvec.bootstrap.member import members
+from nuvec.forming.member import members
 from nuvec.net import service
-from nuvec.runtime import exiting, tracing
+from nuvec.observe import tracing
+from nuvec.runtime import exiting
 from nuvec.runtime.session import Session
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from nuvec import thresholds
-from nuvec.dtypes import NDArray
+from nuvec.arrays.dtypes import NDArray
+from nuvec.config import thresholds
 from nuvec.engines.base import UNLIMITED, Operation
-from nuvec.protocol.matching import Message
-from nuvec.protocol.requests import ALL
-from nuvec.protocol.routes import Route
+from nuvec.protocol.calls.matching import Message
+from nuvec.protocol.calls.requests import ALL
+from nuvec.protocol.calls.routes import Route
 from nuvec.runtime.operations import CachedPlan, Reception, Transfer
 from nuvec.wire import calls
 

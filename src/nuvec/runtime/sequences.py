@@ -5,10 +5,10 @@ import struct
 from typing import Protocol, get_args
 
 from nuvec.config import launch_report
-from nuvec.protocol import causes
+from nuvec.observe.snapshot import NativeCalls
 from nuvec.protocol.communicator import Communicator
+from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank
-from nuvec.protocol.snapshot import NativeCalls
 from nuvec.wire import frames
 from nuvec.wire.frames import ProtocolError
 from nuvec.wire.notices import Cause, ErrorName

@@ -13,9 +13,9 @@ from nuvec.errors import NoRouteError
 from nuvec.net import service
 from nuvec.net.network import Network
 from nuvec.net.stream import has_unacknowledged
-from nuvec.protocol import causes
-from nuvec.runtime import waiters
+from nuvec.protocol.failure import causes
 from nuvec.runtime.host import Callback
+from nuvec.runtime.waiting import waiters
 from nuvec.wire.notices import Cause
 
 # The peers get at least this long to confirm that they have read all, and links to be made.

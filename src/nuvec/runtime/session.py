@@ -9,18 +9,16 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.config.options import Backend, Options
 from nuvec.engines.base import Engine
 from nuvec.engines.native import NativeEngine
 from nuvec.net.network import Link
-from nuvec.protocol import causes
+from nuvec.protocol.calls.matching import Message
+from nuvec.protocol.calls.requests import Block, Tag
 from nuvec.protocol.communicator import Communicator
-from nuvec.protocol.matching import Message
+from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank
-from nuvec.protocol.requests import Block, Tag
-from nuvec.runtime import collector
-from nuvec.runtime.call import Pending, Refusal, Waitable
 from nuvec.runtime.driver import Driver
 from nuvec.runtime.exiting import is_crashing
 from nuvec.runtime.fast_path import FastPath
@@ -30,7 +28,9 @@ from nuvec.runtime.operations import Reception, Transfer
 from nuvec.runtime.sequences import NativeSequence
 from nuvec.runtime.splitting import Splitting
 from nuvec.runtime.steps import Steps, end_steps, start_further_steps
-from nuvec.runtime.waiters import Waker, current_task
+from nuvec.runtime.waiting import collector
+from nuvec.runtime.waiting.call import Pending, Refusal, Waitable
+from nuvec.runtime.waiting.waiters import Waker, current_task
 from nuvec.wire.notices import Cause
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Session:
         # JACCL's first links are its cables. Any that come later are TCP.
         self.cabled = frozenset(rank.outbox.linked if backend is Backend.JACCL else ())
         self.sharing = rank.outbox.sharing  # the peers whose links use shared memory
-        # A service's, which gives each call its tag and view; see `group/activity.py`.
+        # A service's, which gives each call its tag and view; see `api/activity.py`.
         self.tagger: Callable[..., tuple[Tag | None, Block | None]] | None = None
         self.driver = Driver(rank, engine, host, self.locked)
         self._lock: AbstractContextManager[object] = (lock := threading.RLock())

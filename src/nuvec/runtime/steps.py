@@ -9,12 +9,12 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any
 
-from nuvec import thresholds
-from nuvec.protocol.requests import Block
-from nuvec.runtime.call import Afterwards
+from nuvec.config import thresholds
+from nuvec.protocol.calls.requests import Block
 from nuvec.runtime.driver import Driver
 from nuvec.runtime.operations import CachedPlan, Transfer
-from nuvec.runtime.waiters import Waker
+from nuvec.runtime.waiting.call import Afterwards
+from nuvec.runtime.waiting.waiters import Waker
 
 
 class FurtherStep(Transfer):

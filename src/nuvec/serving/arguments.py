@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nuvec import Group, arrays
-from nuvec._internal import may_block
+from nuvec.api.internal import may_block
 from nuvec.arrays import serialization
 
 

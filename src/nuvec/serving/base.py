@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from nuvec import Health, backends
-from nuvec._internal import Call, Pending, is_blocking, may_block, running_loop
+from nuvec import Health
+from nuvec.api import backends
+from nuvec.api.internal import Call, Pending, is_blocking, may_block, running_loop
 from nuvec.serving.admission import Admission, Ending, Ticket
 from nuvec.serving.arguments import Arguments
 from nuvec.serving.errors import UnavailableError, stalled

@@ -23,8 +23,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 import nuvec.mlx
-from nuvec import Group, MismatchError, NuvecError, backends, wait
-from nuvec._internal import (
+from nuvec import Group, MismatchError, NuvecError, wait
+from nuvec.api import backends
+from nuvec.api.internal import (
     Scope,
     current_activity,
     has_native_calls,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nuvec import AbortedError, Group, MismatchError, NuvecError
-from nuvec._internal import (
+from nuvec.api.internal import (
     NATIVE,
     Activity,
     Calls,

@@ -15,7 +15,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from nuvec import Group
-from nuvec._internal import leave_out_of_stats
+from nuvec.api.internal import leave_out_of_stats
 
 TAG = "nuvec.serving"
 LINEUPS = f"{TAG}/line-ups"

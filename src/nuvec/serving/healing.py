@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from nuvec import Group
-from nuvec._internal import heals, session_of
+from nuvec.api.internal import heals, session_of
 from nuvec.serving.admission import Admission
 
 logger = logging.getLogger("nuvec")

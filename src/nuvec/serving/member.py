@@ -7,7 +7,14 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Protocol
 
 from nuvec import ConfigError, Group, GroupTimeoutError, NuvecError
-from nuvec._internal import JobEnded, forming_with, has_served, is_ending, session_of, start_closing
+from nuvec.api.internal import (
+    JobEnded,
+    forming_with,
+    has_served,
+    is_ending,
+    session_of,
+    start_closing,
+)
 from nuvec.serving import failures, healing
 from nuvec.serving.admission import Admission, Ticket
 from nuvec.serving.blocks import Look

@@ -23,8 +23,9 @@ from functools import partial
 from typing import Any
 
 import nuvec.mlx
-from nuvec import Group, backends
-from nuvec._internal import (
+from nuvec import Group
+from nuvec.api import backends
+from nuvec.api.internal import (
     current_activity,
     has_native_calls,
     in_own_thread,

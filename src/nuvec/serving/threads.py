@@ -12,7 +12,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 
-from nuvec._internal import NATIVE, Calls, current_activity, in_own_thread
+from nuvec.api.internal import NATIVE, Calls, current_activity, in_own_thread
 from nuvec.serving.awaits import ends_of
 from nuvec.serving.blocks import Blocks, Stopped
 

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from nuvec import Group
-from nuvec._internal import (
+from nuvec.api.internal import (
     NATIVE,
     Status,
     address_of,

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from nuvec import GroupTimeoutError, PeerLostError
-from nuvec._internal import JobEnded
+from nuvec.api.internal import JobEnded
 from nuvec.serving.member import GRACE_SECONDS, Connect, Joiner, Member, Workload
 from nuvec.serving.watch import Stall
 

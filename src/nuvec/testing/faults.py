@@ -3,8 +3,8 @@
 import math
 import numbers
 
-from nuvec._internal import ctrl_c
-from nuvec.group import Group
+from nuvec.api.group import Group
+from nuvec.api.internal import ctrl_c
 from nuvec.testing.rank import Rank, rank_of
 
 

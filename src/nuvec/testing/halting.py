@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from functools import partial
 
-from nuvec._internal import Session
+from nuvec.api.internal import Session
 
 # A frozen rank wakes this long after its timeout, so that the others have given it up by then.
 _OVERSLEEP = 1.0

@@ -4,8 +4,8 @@ import concurrent.futures
 import contextlib
 from collections.abc import Iterator
 
-from nuvec import backends
-from nuvec._internal import members, sessions
+from nuvec.api import backends
+from nuvec.api.internal import members, sessions
 from nuvec.net import service
 from nuvec.testing.halting import halt_together
 

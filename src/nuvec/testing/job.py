@@ -13,7 +13,8 @@ from typing import Self
 
 import anyio
 
-from nuvec import Group, jaccl, ring
+from nuvec import Group, jaccl
+from nuvec.api import ring
 from nuvec.config import environment
 from nuvec.config.addresses import Address
 from nuvec.config.devices import MAX_MESH, Topology

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from nuvec import backends, jaccl, ring
-from nuvec._internal import Session, session_of
+from nuvec import jaccl
+from nuvec.api import backends, ring
+from nuvec.api.group import Group
+from nuvec.api.internal import Session, session_of
 from nuvec.config.environment import JacclSetup, RingSetup, Setup
 from nuvec.config.options import Backend, Options
 from nuvec.engines.verbs import Library
 from nuvec.errors import GroupClosedError
-from nuvec.group import Group
 from nuvec.testing import halting
 
 

@@ -28,7 +28,7 @@ from typing import Any
 
 import anyio
 
-from nuvec import backends
+from nuvec.api import backends
 from nuvec.config.environment import JacclSetup
 from nuvec.net import service
 from nuvec.testing import debugging, measuring

@@ -14,8 +14,8 @@ import numpy as np
 import torch.distributed as dist
 
 import nuvec
-from nuvec import dtypes
-from nuvec.dtypes import DType, NDArray
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.torch.errors import left_out
 from nuvec.torch.tensors import Tensor, read, writable
 from nuvec.torch.work import Step

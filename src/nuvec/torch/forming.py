@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import nuvec
-from nuvec import backends, ring
-from nuvec._internal import init_on
+from nuvec.api import backends, ring
+from nuvec.api.internal import init_on
 from nuvec.config import environment
 from nuvec.config.options import Backend, Options, given
 from nuvec.errors import ConfigError

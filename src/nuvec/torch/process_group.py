@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 import nuvec
-from nuvec._internal import allow_overlap, ctrl_c, session_of
+from nuvec.api.internal import allow_overlap, ctrl_c, session_of
 from nuvec.torch import collectives, work
 from nuvec.torch.errors import left_out, translated
 from nuvec.torch.forming import Formed, form

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from nuvec import dtypes
-from nuvec.dtypes import DType, NDArray
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.torch.errors import left_out
 
 Tensor: TypeAlias = Any

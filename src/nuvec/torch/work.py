@@ -16,7 +16,15 @@ import torch
 import torch.distributed as dist
 
 import nuvec
-from nuvec._internal import Started, Waker, block_for, ctrl_c, give_up, on_service_loop, waitable_of
+from nuvec.api.internal import (
+    Started,
+    Waker,
+    block_for,
+    ctrl_c,
+    give_up,
+    on_service_loop,
+    waitable_of,
+)
 from nuvec.torch.errors import left_out, translated
 from nuvec.torch.tensors import Tensor
 

@@ -10,8 +10,8 @@ import math
 import re
 import struct
 
-from nuvec import dtypes
-from nuvec.dtypes import DType
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import DType
 from nuvec.wire.frames import ProtocolError
 
 NUMBER = struct.Struct("<Q")

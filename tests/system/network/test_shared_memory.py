@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import nuvec
+from nuvec.config.thresholds import SHARED_BUFFER_BYTES
 from nuvec.net import shared_memory
-from nuvec.thresholds import SHARED_BUFFER_BYTES
 from tests.support.forming import until
 from tests.support.namespaces import unshare_mounts
 from tests.support.processes import join

@@ -3,10 +3,10 @@
 import pytest
 
 from nuvec.config.addresses import Address
-from tests.bootstrap import test_rendezvous, test_ring, test_star
 from tests.cli.test_doctor import doctor, env
 from tests.cli.test_status import assert_rank_0s_address_is_enough, status
 from tests.config.test_hostfile_rings import sum_over
+from tests.forming import test_rendezvous, test_ring, test_star
 from tests.support.checked_ports import ports
 from tests.support.forming import KEY, assert_ring, formed, on_service_loop
 from tests.support.namespaces import visiting

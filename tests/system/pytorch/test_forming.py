@@ -14,10 +14,9 @@ import torch
 import torch.distributed as dist
 
 import nuvec
-from nuvec.cli.trace import recordings
 from nuvec.config.addresses import Address
 from nuvec.engines.emulator import Cluster
-from nuvec.runtime import tracing
+from nuvec.observe import recordings, tracing
 from nuvec.torch.store import (
     Place,
     _advertising,

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 
 from nuvec import Group
-from nuvec._internal import address_of
-from nuvec.backends import form
+from nuvec.api.backends import form
+from nuvec.api.internal import address_of
 from nuvec.cli.doctor.local_checks import Job, cables_in_use
 from nuvec.cli.doctor.report import Link, Report, mark_outliers
 from nuvec.config.environment import JacclSetup, RingSetup, Setup

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import anyio
 
-from nuvec import __version__, jaccl, ring
-from nuvec.bootstrap import rendezvous
+from nuvec import __version__, jaccl
+from nuvec.api import ring
 from nuvec.cli.doctor import macos_checks
 from nuvec.cli.doctor.report import Device, Endpoint, Engine, Report, Topology, printable
 from nuvec.config import devices, environment, keys, launchers, variables
@@ -21,6 +21,7 @@ from nuvec.config.options import ADVERTISE, Backend, Options, check_complete, ke
 from nuvec.engines import verbs
 from nuvec.engines.choice import choose_engine
 from nuvec.errors import ConfigError
+from nuvec.forming import rendezvous
 from nuvec.net import loopback, macos, names, service, shared_memory, sockets
 
 _VARIABLES = (*environment.VARIABLES, *verbs.VARIABLES)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import anyio
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.engines.base import EventKind, Settings
 from nuvec.engines.stream.channel import Channel
 from nuvec.engines.stream.control import Control

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec.dtypes import DType, NDArray
+from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.engines.base import Event, EventKind, Settings
 from nuvec.engines.program import Program
 from nuvec.engines.stream.operation import StreamOperation

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import anyio.lowlevel
 
-from nuvec import thresholds
+from nuvec.config import thresholds
 from nuvec.engines.stream.channel import Channel
 from nuvec.engines.stream.operation import StreamOperation
 from nuvec.engines.stream.striping import StripedStream

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import thresholds
-from nuvec.dtypes import WIDTHS
+from nuvec.arrays.dtypes import WIDTHS
+from nuvec.config import thresholds
 from nuvec.engines import kernels
 from nuvec.engines.base import UNLIMITED
 from nuvec.engines.program import Program

@@ -1,0 +1,1 @@
+"""The public calls: from their arguments to a request for the session, and back to a result."""

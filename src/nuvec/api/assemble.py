@@ -1,0 +1,129 @@
+"""From formed links to a running session. All but `alone` run on the service loop."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+from nuvec import importing
+from nuvec.api.plan_cache import MlxPlanCache, PlanCache
+from nuvec.api.scope import Scope
+from nuvec.config.options import Backend, Options
+from nuvec.engines.base import Engine, Settings
+from nuvec.engines.choice import choose_engine
+from nuvec.engines.native import NativeEngine
+from nuvec.net.network import Link, Network
+from nuvec.observe import tracing
+from nuvec.observe.asking import survey_of
+from nuvec.plans.steps import Place
+from nuvec.protocol.communicator import Job
+from nuvec.protocol.mlx import MlxRank
+from nuvec.protocol.rank import Rank
+from nuvec.runtime import process
+from nuvec.runtime.host import LoneHost
+from nuvec.runtime.service_host import Closable, ServiceHost
+from nuvec.runtime.session import Session
+from nuvec.runtime.waiting.waiters import cancels_of
+
+
+class Cables(Closable, Protocol):
+    @property
+    def transport(self) -> object: ...
+
+
+def alone(options: Options, backend: Backend) -> Scope:
+    with importing.no_fork:
+        from nuvec.engines.lone import LoneEngine
+
+    rank = Rank(Job(0, ("",), options.timeout, cancels_of), set(), in_a_ring=False)
+    engine = LoneEngine()
+    session = Session(rank, engine, LoneHost(), options, backend)
+    return Scope.of(session, PlanCache(engine, Place(0, 1), [0]))
+
+
+def on_ring(network: Network, options: Options) -> Scope:
+    try:
+        return (_on_mlx_ring if options.wire == "mlx" else _on_own_ring)(network, options)
+    except BaseException:
+        network.close()
+        raise
+
+
+def on_cables(
+    network: Network, options: Options, cables: Mapping[int, Cables], *, mesh: bool
+) -> Scope:
+    """`network` has the side channel. The group closes it and the cables when it ends."""
+    if network.size == 1:
+        network.close()
+        return alone(options, Backend.JACCL)
+    engine = NativeEngine(Settings(network.rank, network.size, options.timeout))
+    for link in network.links:
+        engine.attach(link.peer, link, founding=True)
+    for peer, each in cables.items():
+        engine.attach_cables(peer, each.transport)
+    rank = Rank(_job(network, options), set(cables), in_a_ring=False)
+    everyone = range(network.size)
+    session = _start(rank, engine, network, options, Backend.JACCL, everyone, cables.values())
+    place = Place(network.rank, network.size, mesh, options.invariant)
+    return Scope.of(session, PlanCache(engine, place, everyone))
+
+
+def _on_own_ring(network: Network, options: Options) -> Scope:
+    engine = _engine(options, Settings(network.rank, network.size, options.timeout))
+    for link in network.links:
+        engine.attach(link.peer, link, founding=True)
+    neighbours, everyone = {link.peer for link in network.links}, range(network.size)
+    rank = Rank(_job(network, options), neighbours, in_a_ring=network.size > 2)
+    rank.outbox.allows_extra_links = options.extra_links
+    session = _start(rank, engine, network, options, Backend.RING, everyone)
+    place = Place(network.rank, network.size, invariant=options.invariant)
+    return Scope.of(session, PlanCache(engine, place, everyone, may_go_direct=True))
+
+
+def _on_mlx_ring(network: Network, options: Options) -> Scope:
+    """Each socket is a link of its own: wire w's left one is 2w, and its right one 2w + 1."""
+    wires = len(network.links[0].data)
+    links = [
+        Link(side.peer, (side.data[wire],), (), options.timeout)
+        for wire in range(wires)
+        for side in network.links
+    ]
+    engine = _engine(options, Settings(0, len(links), options.timeout, framed=False))
+    for index, link in enumerate(links):
+        engine.attach(index, link, founding=True)
+    peers = [link.peer for link in links]
+    rank = MlxRank(_job(network, options), peers)
+    session = _start(rank, engine, network, options, Backend.RING, peers)
+    return Scope.of(session, MlxPlanCache(engine, Place(network.rank, network.size), wires))
+
+
+def _engine(options: Options, settings: Settings) -> Engine:
+    if choose_engine(options).name == "native":
+        return NativeEngine(settings)
+    with importing.no_fork:
+        from nuvec.engines.stream.engine import StreamEngine
+
+    return StreamEngine(settings)
+
+
+def _job(network: Network, options: Options) -> Job:
+    return Job(network.rank, tuple(network.addresses), options.timeout, cancels_of)
+
+
+def _start(
+    rank: Rank,
+    engine: Engine,
+    network: Network,
+    options: Options,
+    backend: Backend,
+    peers: Sequence[int],
+    cables: Iterable[Closable] = (),
+) -> Session:
+    session = Session(rank, engine, ServiceHost(engine, network, cables), options, backend, peers)
+    session.sharing.update(link.peer for link in network.links if link.memory)
+    rank.job_ranks = network.job_ranks
+    tracing.record_if_asked(session)
+    session.start()
+    network.on_link, network.on_error = session.on_link, session.crash
+    network.survey = partial(survey_of, session)
+    process.sessions.add(session)
+    return session

@@ -1,0 +1,108 @@
+"""The calls that a program starts with. They load the rest of nuvec, in a thread."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from nuvec import importing
+from nuvec.config import descriptors
+from nuvec.config.options import Backend, Options
+from nuvec.runtime.waiting.blocking import may_block, this_thread
+
+if TYPE_CHECKING:
+    import nuvec
+else:  # For `typing.get_type_hints`, which then loads `nuvec.Group` like any other first use.
+    nuvec = sys.modules["nuvec"]
+
+_is_loaded = False
+
+
+def _import_the_rest() -> None:
+    global _is_loaded
+    importing.load("nuvec.api.shortcuts")  # and through it, all that a group needs
+    _is_loaded = True
+
+
+async def _import_in_a_thread() -> None:
+    # Not in a pool of the program's: that may be full, and its idle threads can hold up the exit.
+    import asyncio
+
+    if (trio := sys.modules.get("trio")) and not asyncio._get_running_loop():
+        limiter = trio.CapacityLimiter(1)
+        await trio.to_thread.run_sync(_import_the_rest, abandon_on_cancel=True, limiter=limiter)
+        return
+    done: Future[None] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            _import_the_rest()
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    try:
+        threading.Thread(target=run, name="nuvec-import").start()
+    except RuntimeError:  # From Python 3.12, an exit handler can start no thread.
+        run()
+    await asyncio.wrap_future(done)
+
+
+async def _load() -> None:
+    if _is_loaded:
+        return
+    with descriptors.limit_named("load nuvec"):
+        is_quick = "nuvec.api.backends" in sys.modules and not importing.is_busy()
+        if is_quick or this_thread.blocks:
+            _import_the_rest()
+        else:
+            await _import_in_a_thread()
+
+
+@may_block
+async def init_backend(
+    strict: bool = False, backend: Backend | str = Backend.ANY, *, options: Options | None = None
+) -> nuvec.Group:
+    """The group that the environment describes: formed once, then cached while it is healthy.
+
+    With no environment it is a group of one, or if `strict`, a `ConfigError`. A newly formed group
+    becomes the default. Raises `ConfigError`, `AuthenticationError`, or `GroupTimeoutError` if a
+    rank does not come. Tasks that call this at once share one forming, which stops only when all
+    of them are cancelled. A handler of `nuvec.serving` gets its request's view of the group.
+    """
+    await _load()
+    from nuvec.api import backends
+
+    return await backends.init_backend(strict, backend, options=options)
+
+
+@may_block
+async def init_with(
+    hosts: Sequence[Sequence[str]], rank: int, options: Options | None = None
+) -> nuvec.Group:
+    """Form a ring from each rank's list of `host:port` addresses.
+
+    It is neither cached nor made the default, and no variable is read. Raises `ConfigError`,
+    `AuthenticationError`, or `GroupTimeoutError` if a rank does not come.
+    Cancelling frees the ports.
+    """
+    await _load()
+    from nuvec.api import ring
+
+    return await ring.init_with(hosts, rank, options)
+
+
+def is_available(backend: Backend | str = Backend.ANY) -> bool:
+    """Whether a backend can be used on this machine. The ring always can."""
+    from nuvec.config import environment
+
+    if environment.backend_named(backend) != Backend.JACCL:
+        return True
+    from nuvec import jaccl
+
+    return jaccl.is_available()

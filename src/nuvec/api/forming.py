@@ -1,0 +1,68 @@
+"""A forming on the service loop, awaited or called off from any thread."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Coroutine
+from typing import Any
+
+from nuvec.api.group import Group, scope_of
+from nuvec.net import service
+from nuvec.net.farewell import has_served, is_ending
+from nuvec.runtime.waiting import ctrl_c
+from nuvec.runtime.waiting.call import Call, Pending
+
+# Cancelled formings that may still hold their ports. Owned by the service loop.
+_unwinding: set[asyncio.Task[Any]] = set()
+
+
+class Forming:
+    """A forming on the service loop, which can be called off from any thread."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Group]) -> None:
+        self._task: asyncio.Task[Any] | None = None
+        self._group: Group | None = None
+        self._called_off = False
+        # The service loop has another context.
+        self._is_ending, self._has_served = is_ending.get(), has_served.get()
+        try:
+            self.future: concurrent.futures.Future[Group] = service.spawn(self._run(coroutine))
+        except BaseException:  # The service loop could not start.
+            coroutine.close()
+            raise
+
+    def call_off(self) -> None:
+        service.call_soon(self._call_off)
+
+    async def _run(self, coroutine: Coroutine[Any, Any, Group]) -> Group:
+        self._task = asyncio.current_task()
+        is_ending.set(self._is_ending)
+        has_served.set(self._has_served)
+        try:
+            if self._called_off:
+                raise asyncio.CancelledError
+            if _unwinding:
+                await asyncio.wait(_unwinding)
+            self._group = await coroutine
+            if self._called_off:  # A cancel scope that ended just then has swallowed the cancel.
+                self._call_off()
+            return self._group
+        finally:
+            coroutine.close()
+
+    def _call_off(self) -> None:
+        self._called_off = True
+        if self._group:
+            scope = scope_of(self._group)
+            scope.session.close(scope.communicator)
+            if scope.session.healing:
+                scope.session.healing.on_closed()
+        elif self._task and self._task.cancel():
+            _unwinding.add(self._task)
+            self._task.add_done_callback(_unwinding.discard)
+
+
+@ctrl_c.protected_async
+async def formed(coroutine: Coroutine[Any, Any, Group]) -> Group:
+    """Await a forming from the caller's loop or thread. Cancelling closes whatever it has made."""
+    forming = Forming(coroutine)
+    return await Call(Pending(forming.future, forming.call_off))

@@ -1,0 +1,134 @@
+"""The collectives that bring the ranks' arrays together unchanged, and `barrier`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nuvec import arrays
+from nuvec.api import arguments
+from nuvec.api.collectives import (
+    ArrayT,
+    Calls,
+    Started,
+    array_from,
+    begin,
+    same_shaped,
+    source_of,
+)
+from nuvec.api.plan_cache import Collective, Shape, checked_size
+from nuvec.api.scope import Scope
+from nuvec.arrays import Kind, dtypes
+from nuvec.arrays.dtypes import DType, NDArray
+from nuvec.engines.base import Operation
+from nuvec.plans import mlx
+from nuvec.plans.all_gather import all_gather
+from nuvec.plans.all_gather_list import all_gather_list
+from nuvec.plans.barrier import barrier
+from nuvec.plans.gather import gather
+from nuvec.plans.steps import Place
+from nuvec.protocol.calls.requests import Tag
+from nuvec.runtime.operations import Transfer
+from nuvec.runtime.recipes import Recipe, for_transfer
+from nuvec.runtime.waiting.call import Call, Waitable
+from nuvec.wire import calls
+
+
+class Gathers(Calls):
+    def all_gather(
+        self, x: ArrayT, out: Any = None, *, tag: Tag | None = None, timeout: float | None = None
+    ) -> Started[ArrayT]:
+        """Every rank's array, joined along axis 0 in rank order; 0-d ones give shape `(size,)`."""
+        return Call(same_shaped(self._scope, tag, timeout, describe_all_gather, x, out))
+
+    def all_gather_list(
+        self, x: ArrayT, *, tag: Tag | None = None, timeout: float | None = None
+    ) -> Started[list[ArrayT]]:
+        """One array per rank. Their shapes may differ, but not their dtype."""
+        return Call(_start(self._scope, tag, timeout, _prepare_all_gather_list, x, None))
+
+    def gather(
+        self, x: ArrayT, root: int = 0, *, tag: Tag | None = None, timeout: float | None = None
+    ) -> Started[list[ArrayT] | None]:
+        """On the root, one array per rank; elsewhere `None`. Shapes may differ, dtypes may not."""
+        return Call(_start(self._scope, tag, timeout, _prepare_gather, x, root))
+
+    def barrier(self, *, tag: Tag | None = None, timeout: float | None = None) -> Started[None]:
+        """Return once every rank has called it."""
+        scope, call = self._scope, ("barrier", None, None, None)
+        if not (started := tag is timeout is None and scope.start_fast(*call)):
+            started = begin(scope, tag, timeout, _prepare_barrier)
+            scope.remember(call, started, for_transfer)
+        return Call(started)
+
+
+def describe_all_gather(
+    place: Place, dtype: DType, shape: Shape, name: str = "all_gather"
+) -> Collective:
+    joined = (place.size * shape[0], *shape[1:]) if shape else (place.size,)
+    length = checked_size(dtype, joined) // place.size
+    on_mlx = partial(mlx.all_gather, length=length) if name == "all_gather" else None
+    return Collective(name, "", all_gather(place, length), shape=joined, on_mlx=on_mlx)
+
+
+def _prepare_all_gather_list(scope: Scope, x: object, root: None) -> Transfer:
+    given = arrays.take(x)
+    plan = scope.plans.get(_all_gather_list, given.dtype)
+    size, note = checked_size(given.dtype, given.shape), calls.describe(given.dtype, given.shape)
+    make_result = partial(_one_per_rank, scope, given.kind)
+    return Transfer(plan, source_of(given), None, size, make_result, note.encode())
+
+
+def _all_gather_list(place: Place, dtype: DType) -> Collective:
+    return Collective("all_gather_list", dtypes.name_of(dtype), all_gather_list(place))
+
+
+def _prepare_gather(scope: Scope, x: object, root: object) -> Transfer:
+    receiver, given = arguments.rank(scope, "root", root), arrays.take(x)
+    plan = scope.plans.get(_gather, given.dtype, receiver)
+    size, note = checked_size(given.dtype, given.shape), calls.describe(given.dtype, given.shape)
+    is_root = receiver == scope.communicator.rank
+    make_result = partial(_one_per_rank, scope, given.kind) if is_root else None
+    return Transfer(plan, source_of(given), None, size, make_result, note.encode())
+
+
+def _gather(place: Place, dtype: DType, root: int) -> Collective:
+    return Collective("gather", f"root={root} {dtypes.name_of(dtype)}", gather(place, root))
+
+
+def _one_per_rank(scope: Scope, kind: Kind, transfer: Transfer) -> list[Any]:
+    return list(map(kind.wrap, _arrays(scope, transfer.note, transfer.operation)))
+
+
+def _arrays(scope: Scope, note: bytes, operation: Operation) -> list[NDArray]:
+    return [array_from(scope, note, operation, rank) for rank in range(scope.communicator.size)]
+
+
+def _start(
+    scope: Scope,
+    tag: object,
+    timeout: object,
+    prepare: Callable[[Scope, object, Any], Transfer],
+    x: object,
+    root: object,
+) -> Waitable[Any]:
+    """Start a gather of arrays whose shapes may differ."""
+    call = prepare, root, x, None
+    if tag is timeout is None and (fast := scope.start_fast(*call)):
+        return fast
+    started = begin(scope, tag, timeout, prepare, x, root)
+    if isinstance(started, Transfer) and started.source is x:
+        scope.remember(call, started, _recipe, scope)
+    return started
+
+
+def _recipe(transfer: Transfer, scope: Scope) -> Recipe:
+    recipe = for_transfer(transfer, None, transfer.make_result)
+    return recipe._replace(collect=transfer.make_result and partial(_arrays, scope, transfer.note))
+
+
+def _prepare_barrier(scope: Scope) -> Transfer:
+    return Transfer(scope.plans.get(_barrier), None, None, 0)
+
+
+def _barrier(place: Place) -> Collective:
+    return Collective("barrier", "", barrier(place), is_small=True)

@@ -1,0 +1,230 @@
+"""All that nuvec's own layers, services and tools may use of a group besides its public API.
+
+Not for users: any release may change it.
+"""
+
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from nuvec.api import ring
+from nuvec.api.activity import (
+    NATIVE,
+    Activity,
+    Calls,
+    Tagger,
+    abort_plain_calls,
+    current_activity,
+    is_askew,
+)
+from nuvec.api.arguments import integer
+from nuvec.api.collectives import ArrayT, Started
+from nuvec.api.forming import formed
+from nuvec.api.group import Group, scope_of
+from nuvec.api.reductions import start_sum_of_shares
+from nuvec.api.scope import Scope, checked_tag
+from nuvec.api.sequence import open_sequence
+from nuvec.config.addresses import Address
+from nuvec.config.environment import RingSetup
+from nuvec.config.options import Options
+from nuvec.forming.member import members
+from nuvec.net.farewell import JobEnded, forming_with, has_served, is_ending
+from nuvec.net.service import in_own_thread
+from nuvec.observe.asking import status_at
+from nuvec.observe.status import RankStatus, Status
+from nuvec.protocol.calls.requests import Tag
+from nuvec.runtime.process import sessions
+from nuvec.runtime.sequences import NativeSequence
+from nuvec.runtime.session import Session
+from nuvec.runtime.waiting import ctrl_c
+from nuvec.runtime.waiting.blocking import may_block, this_thread
+from nuvec.runtime.waiting.call import (
+    Call,
+    Defaults,
+    Pending,
+    Refusal,
+    give_up,
+    starts_call,
+    wait,
+    waitable_of,
+)
+from nuvec.runtime.waiting.waiters import Waker, block_for, on_service_loop, running_loop
+
+__all__ = [  # noqa: RUF022
+    # For adapters: making calls that behave as a group's own do
+    "ArrayT", "Call", "Pending", "Refusal", "Started", "Tag", "checked_tag", "integer",
+    "is_blocking", "may_block", "running_loop", "starts_call", "sum_of_shares",
+    # For adapters: carrying a request's tag
+    "NATIVE", "Activity", "Calls", "Scope", "abort_plain_calls", "current_activity",
+    "is_askew", "message_balance", "scope_of", "splits_of", "tagged_like", "tagger_of",
+    # For services
+    "JobEnded", "forming_with", "has_native_calls", "has_served", "heals", "is_ending",
+    "leave_out_of_stats", "start_closing",
+    # For adapters: standing in for another library's groups and handles
+    "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "init_on",
+    "on_service_loop", "waitable_of",
+    # For adapters: calls from native code
+    "NativeSequence", "is_same", "is_stopped", "leave", "sequence_for", "untagged",
+    # For adapters: a call of many steps, made by a thread
+    "Defaults", "in_own_thread", "is_aborted", "is_view", "op_timeout_of", "show_disk_wait",
+    "wait",
+    # For diagnosis
+    "RankStatus", "Status", "address_of", "members_of", "status_at",
+    # For fault injection, through the methods of `Session` under that heading
+    "Session", "members", "session_of", "sessions",
+]  # fmt: skip
+
+
+def is_blocking() -> bool:
+    """Whether this thread is inside `nuvec.wait`, where nothing may be left to a loop."""
+    return this_thread.blocks
+
+
+@starts_call
+def sum_of_shares(
+    group: Group, x: object, counts: tuple[int, ...], tag: Tag | None
+) -> Started[Any]:
+    """An `all_sum` whose ranks must also agree on `counts`, the lengths of the shares behind it."""
+    return Call(start_sum_of_shares(scope_of(group), x, counts, tag))
+
+
+def message_balance(view: Group) -> int:
+    """The messages that this rank has sent in a view's block, less those that it has received."""
+    block = scope_of(view).block
+    return block.balance if block else 0
+
+
+@ctrl_c.protected
+def splits_of(group: Group) -> list[Group]:
+    """The open groups that were split from this one, or from those."""
+    scope = scope_of(group)
+    children = [Group(scope.for_child(each)) for each in scope.session.children(scope.communicator)]
+    return [each for child in children for each in (child, *splits_of(child))]
+
+
+def tagged_like(view: Group, group: Group) -> Group:
+    """`group` under the tag of `view`, unless it may have ranks that know nothing of that."""
+    ours, theirs = scope_of(group), scope_of(view)
+    is_related = group.size == 1 or ours.session is theirs.session
+    return Group(ours.in_block(theirs.tag, theirs.block)) if is_related else group
+
+
+@ctrl_c.protected
+def tagger_of(group: Group) -> Tagger:
+    """From now on, the job's calls carry the tag of the `current_activity`."""
+    session = session_of(group)
+    if not isinstance(tagger := session.tagger, Tagger):
+        session.do(
+            setattr, session, "tagger", tagger := Tagger(session)
+        )  # That ends the fast path.
+    return tagger
+
+
+def has_native_calls(group: Group) -> bool:
+    """Whether native code, such as MLX, has ever been lent a group of this job."""
+    return session_of(group).driver.sequences.were_used
+
+
+def heals(group: Group) -> bool:
+    """Whether it is the whole group of a job with `min_size`."""
+    session = session_of(group)
+    return session.healing is not None and scope_of(group).communicator is session.rank.root
+
+
+def leave_out_of_stats(group: Group, *tags: Tag) -> None:
+    scope_of(group).communicator.uncounted.update(tags)
+
+
+@ctrl_c.protected
+def start_closing(group: Group) -> None:
+    """As `aclose`, with no wait."""
+    session, communicator = session_of(group), scope_of(group).communicator
+    session.close(communicator)
+    if session.healing and communicator is session.rank.root:
+        session.healing.on_closed()
+
+
+@may_block
+async def init_on(
+    listener: socket.socket,
+    hosts: list[list[Address]],
+    rank: int,
+    options: Options,
+    members: Sequence[int] = (),
+) -> Group:
+    """As `init_with`, for a rank that is listening already. The group takes the socket.
+
+    If it is a part of a job, `members` has the job's number for each rank.
+    """
+    return await formed(ring.form(RingSetup(hosts, rank), options, [listener], members))
+
+
+def allow_overlap(group: Group) -> None:
+    """Let any thread start an untagged collective while another's is in flight. Call it first."""
+    scope_of(group).communicator.guard.is_off = True
+
+
+def untagged(view: Group) -> Group:
+    return Group(scope_of(view).in_block(None, None))
+
+
+def is_view(group: Group) -> bool:
+    return scope_of(group).tag is not None
+
+
+def op_timeout_of(group: Group) -> float:
+    """Infinite if there is none."""
+    return scope_of(group).default_timeout
+
+
+def is_aborted(view: Group) -> bool:
+    """Whether its block has been aborted, so that any call on it raises."""
+    block = scope_of(view).block
+    return bool(block and block.cause)
+
+
+def show_disk_wait(view: Group, call: tuple[str, str] | None) -> None:
+    """Have the status say that a call, by its name and text, uses its disk from now; or no more."""
+    scope = scope_of(view)
+    assert scope.tag is not None
+    session, waits = scope.session, scope.communicator.disk_waits
+    if call:
+        session.do(waits.__setitem__, scope.tag, (*call, session.host.now()))
+    else:
+        session.do(waits.pop, scope.tag, None)
+
+
+def is_same(one: Group, other: Group) -> bool:
+    """Whether they are the same group, or views of it."""
+    return scope_of(one).communicator is scope_of(other).communicator
+
+
+def is_stopped(group: Group) -> bool:
+    """Whether it has failed or been closed. An unhealthy one may only have seen a rank leave."""
+    return scope_of(group).communicator.life.stopped is not None
+
+
+@ctrl_c.protected
+def sequence_for(group: Group) -> NativeSequence:
+    """Once per group, which needs the native engine and two ranks. Blocks while links are made."""
+    return open_sequence(scope_of(group))
+
+
+@ctrl_c.protected
+def leave(group: Group) -> None:
+    """Begin to close the job's group, and with it all that were split from it."""
+    session = session_of(group)
+    session.close(session.rank.root)
+
+
+def members_of(group: Group) -> tuple[int, ...]:
+    """Each rank's number in the group that `init_backend` or `init_with` gave."""
+    return scope_of(group).communicator.members
+
+
+def address_of(group: Group, rank: int) -> str:
+    return session_of(group).rank.job.addresses[members_of(group)[rank]]
+
+
+def session_of(group: Group) -> Session:
+    return scope_of(group).session

@@ -1,0 +1,180 @@
+"""Sends and receives, from their arguments to their results."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nuvec import arrays
+from nuvec.api import arguments, objects, results
+from nuvec.api.collectives import kind_like, source_of
+from nuvec.api.plan_cache import checked_size
+from nuvec.api.scope import Scope
+from nuvec.arrays import NUMPY, Kind
+from nuvec.arrays.dtypes import DType
+from nuvec.arrays.inputs import native
+from nuvec.protocol.calls.matching import ANYTHING
+from nuvec.runtime.operations import Reception, RefusingReception, Source, Transfer
+from nuvec.runtime.recipes import for_reception, for_transfer
+from nuvec.runtime.waiting.any_reception import AnyReception
+from nuvec.runtime.waiting.call import Waitable
+from nuvec.wire import calls
+from nuvec.wire.frames import MAX_ARRAY
+
+
+def send(scope: Scope, x: object, dst: object, tag: object, timeout: object) -> Waitable[None]:
+    if tag is timeout is None and (fast := scope.start_fast("send", dst, x, None)):
+        return fast
+    if type(x) is np.ndarray and x.flags.carray and x.dtype.isnative and x.nbytes <= MAX_ARRAY:
+        description = calls.describe(native(x.dtype), x.shape)  # the short way
+        started = _send(scope, "send", x, x.nbytes, description, dst, tag, timeout)
+        scope.remember(("send", dst, x, None), started, for_transfer)
+        return started
+    given = arrays.take(x)
+    size = checked_size(given.dtype, given.shape)
+    description = calls.describe(given.dtype, given.shape)
+    return _send(scope, "send", source_of(given), size, description, dst, tag, timeout)
+
+
+def send_object(
+    scope: Scope, obj: object, dst: object, tag: object, timeout: object
+) -> Waitable[None]:
+    source, size = objects.encoded(obj)
+    return _send(scope, "send_object", source, size, calls.OBJECT, dst, tag, timeout)
+
+
+def recv(
+    scope: Scope,
+    like: tuple[DType, tuple[int, ...], Kind],
+    src: object,
+    tag: object,
+    timeout: object,
+) -> Waitable[Any]:
+    peer, (dtype, shape, kind) = arguments.peer(scope, "src", src), like
+    expected = calls.describe(dtype, shape)
+    return _receive_array(scope, (expected, peer, None, None), expected, kind, tag, timeout)
+
+
+def recv_like(scope: Scope, x: object, src: object, tag: object, timeout: object) -> Waitable[Any]:
+    if tag is timeout is None and (fast := scope.start_fast("recv_like", src, x, None)):
+        return fast
+    dtype, shape, kind = arrays.like(x)
+    call = "recv_like", arguments.peer(scope, "src", src), x, None
+    return _receive_array(scope, call, calls.describe(dtype, shape), kind, tag, timeout)
+
+
+def recv_array(
+    scope: Scope, src: object, like: object, tag: object, timeout: object
+) -> Waitable[Any]:
+    peer = arguments.peer(scope, "src", src)
+    call = "recv_array", peer, None, None
+    return _receive_array(scope, call, None, kind_like(like), tag, timeout)
+
+
+def recv_into(
+    scope: Scope, out: object, src: object, tag: object, timeout: object
+) -> Waitable[Any]:
+    """The message is copied into `out` once it is whole, so a cancel can leave it to the next."""
+    dtype, shape, _ = arrays.like(out)
+    view = arrays.take_out(out, dtype, shape)
+    peer, expected = arguments.peer(scope, "src", src), calls.describe(dtype, shape)
+    read = partial(results.array, scope, peer)
+    started = _receive(scope, "recv", expected, read, peer, tag, timeout)
+    if isinstance(started, Reception):
+        started.then, started.fills_out = partial(results.copy_in_turns, view, out), True
+    return started
+
+
+def recv_any(scope: Scope, like: object, tag: object, timeout: object) -> Waitable[Any]:
+    kind, group = kind_like(like), scope.communicator
+    checked, seconds = scope.tag_for(tag), arguments.seconds(scope, timeout)
+    if group.size == 1:
+        raise ValueError("a group of one has no rank to receive from")
+    peers = [peer for peer in range(group.size) if peer != group.rank]
+    plans = {peer: scope.plans.for_receive("recv_any", peer, None) for peer in peers}
+
+    def make_receives() -> list[Reception]:
+        return [
+            Reception(plan, peer, ANYTHING, partial(_anything, scope, peer, kind))
+            for peer, plan in plans.items()
+        ]
+
+    return AnyReception(scope.session, group, make_receives, (checked, scope.block, seconds))
+
+
+def recv_object(
+    scope: Scope, src: object, type: Any, tag: object, timeout: object
+) -> Waitable[Any]:
+    peer = arguments.peer(scope, "src", src)
+    make_result = partial(_object, scope, peer, objects.checked_type(type))
+    kind = Reception if type is Any else RefusingReception
+    return _receive(scope, "recv_object", calls.OBJECT, make_result, peer, tag, timeout, kind)
+
+
+def _send(
+    scope: Scope,
+    name: str,
+    source: Source,
+    size: int,
+    description: str,
+    dst: object,
+    tag: object,
+    timeout: object,
+) -> Waitable[None]:
+    peer = arguments.peer(scope, "dst", dst)
+    checked, seconds = scope.tag_for(tag), arguments.seconds(scope, timeout)
+    transfer = Transfer(scope.plans.for_send(name, peer, description), source, None, size)
+    transfer.peer = peer
+    return scope.session.start_send(scope.communicator, transfer, checked, scope.block, seconds)
+
+
+def _receive_array(
+    scope: Scope,
+    call: tuple[str, int, object, None],
+    expected: str | None,
+    kind: Kind,
+    tag: object,
+    timeout: object,
+) -> Waitable[Any]:
+    """`call` is as `scope.start_fast` takes it."""
+    peer = call[1]
+    if kind is not NUMPY:
+        return _receive(
+            scope, "recv", expected, partial(_array, scope, peer, kind), peer, tag, timeout
+        )
+    if tag is timeout is None and (fast := scope.start_fast(*call)):
+        return fast
+    read = partial(results.array, scope, peer)
+    started = _receive(scope, "recv", expected, read, peer, tag, timeout)
+    scope.remember(call, started, for_reception, read)
+    return started
+
+
+def _receive(
+    scope: Scope,
+    name: str,
+    expected: str | None,
+    make_result: Callable[[str, Any], Any],
+    peer: int,
+    tag: object,
+    timeout: object,
+    kind: type[Reception] = Reception,
+) -> Waitable[Any]:
+    checked, seconds = scope.tag_for(tag), arguments.seconds(scope, timeout)
+    receive = kind(scope.plans.for_receive(name, peer, expected), peer, expected, make_result)
+    return scope.session.start_receive(scope.communicator, receive, checked, scope.block, seconds)
+
+
+def _anything(scope: Scope, peer: int, kind: Kind, description: str, data: Any) -> tuple[int, Any]:
+    if description == calls.OBJECT:
+        return peer, _object(scope, peer, Any, description, data)
+    return peer, _array(scope, peer, kind, description, data)
+
+
+def _array(scope: Scope, peer: int, kind: Kind, description: str, data: Any) -> Any:
+    return kind.wrap(results.array(scope, peer, description, data))
+
+
+def _object(scope: Scope, peer: int, type: Any, description: str, data: Any) -> Any:
+    return objects.decoded(scope, peer, data, type, ", and the message is still there")

@@ -1,0 +1,219 @@
+"""From a call's description to the program that an engine runs for it, cached."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import DType, NDArray, Reduction
+from nuvec.engines.base import Engine
+from nuvec.engines.program import bind
+from nuvec.errors import ConfigError
+from nuvec.plans import direct, message, mlx
+from nuvec.plans.steps import Place, Plan
+from nuvec.runtime.operations import CachedPlan
+from nuvec.wire import calls
+from nuvec.wire.frames import MAX_ARRAY
+
+Shape = tuple[int, ...]
+PlanT = TypeVar("PlanT", bound=CachedPlan)
+
+_CACHED = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """All that the cache has to know of a call."""
+
+    name: str
+    detail: str  # what else the ranks must agree on, as an error would show it
+    plan: Plan
+    reduction: Reduction = Reduction.SUM
+    element: int = 0
+    shape: Shape | None = None  # of the result, if that is not the input's
+    in_place: bool = False  # the output may be the input
+    on_mlx: Callable[[Place, int], Plan] | None = None  # its plan for so many of MLX's wires
+    is_small: bool = False  # it may take the direct route
+
+
+# Takes a `Place`, then the arguments that the cache was given. Raises for ones that will not do.
+Describe: TypeAlias = Callable[..., Collective]
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayPlan(CachedPlan):
+    """For a call that decides the shape of its result."""
+
+    shape: Shape
+    allocate: Callable[[], NDArray]
+    size: int  # of the input
+    note: bytes
+    in_place: bool
+
+
+def checked_size(dtype: DType, shape: Shape, growth: int = 1) -> int:
+    """`growth` is how many times larger the array is on its way."""
+    size = math.prod(shape) * dtype.itemsize
+    if size * growth > MAX_ARRAY:
+        limit = MAX_ARRAY // growth >> 30
+        raise ValueError(f"{calls.describe(dtype, shape)} is over the limit of {limit} GiB")
+    return size
+
+
+class PlanCache:
+    """The plans of nuvec's own wire. `links[rank]` is the engine's link to each rank."""
+
+    def __init__(
+        self, engine: Engine, place: Place, links: Sequence[int], may_go_direct: bool = False
+    ) -> None:
+        self._engine, self._place, self._links = engine, place, links
+        self._may_go_direct = may_go_direct
+        self.arrays: dict[tuple[Any, ...], ArrayPlan] = {}
+        self._others: dict[tuple[Any, ...], CachedPlan] = {}
+
+    @property
+    def place(self) -> Place:
+        return self._place
+
+    def for_members(self, rank: int, members: Sequence[int]) -> "PlanCache":
+        """The cache of a group that is split from this one."""
+        place = self._place._replace(rank=rank, size=len(members))
+        return PlanCache(self._engine, place, members, self._may_go_direct)
+
+    def get(self, describe: Describe, *details: Hashable) -> CachedPlan:
+        """A barrier, or a collective whose lengths the senders decide."""
+        key = (describe, *details)
+        if cached := self._others.get(key):
+            return cached
+        call = describe(self._place, *details)
+        compiled = self._compile(self._plan_of(call, None), call.reduction, call.element)
+        cached = CachedPlan(
+            call.name, _text(call).encode(), compiled, direct=self._direct(call, key)
+        )
+        return _keep(self._others, key, cached)
+
+    def for_array(
+        self, describe: Describe, dtype: DType, shape: Shape, *details: Hashable
+    ) -> ArrayPlan:
+        """A collective in which every rank has the same dtype and shape."""
+        key = (describe, dtype, shape, *details)
+        if cached := self.arrays.get(key):
+            return cached
+        call = describe(self._place, dtype, shape, *details)
+        plan, result_shape = self._plan_of(call, dtype), shape if call.shape is None else call.shape
+        cached = ArrayPlan(
+            call.name,
+            f"{_text(call)} {calls.describe(dtype, shape)}".encode(),
+            self._compile(plan, call.reduction, call.element),
+            result_shape,
+            self._engine.allocator(result_shape, dtype),
+            checked_size(dtype, shape),
+            plan.note,
+            call.in_place,
+            direct=self._direct(call, key),
+        )
+        return _keep(self.arrays, key, cached)
+
+    def for_send(self, name: str, peer: int, description: str) -> CachedPlan:
+        key = (name, peer, description)
+        return self._others.get(key) or _keep(
+            self._others,
+            key,
+            CachedPlan(name, description.encode(), self._send_program(peer, description)),
+        )
+
+    def for_receive(self, name: str, peer: int, description: str | None) -> CachedPlan:
+        """`description` is what is expected, if anything is."""
+        return self._others.get((name, peer)) or _keep(
+            self._others, (name, peer), CachedPlan(name, b"", self._compile(message.receive(peer)))
+        )
+
+    def check_tags(self) -> None:
+        """Raise if this wire cannot carry a tag."""
+
+    def _direct(self, call: Collective, key: tuple[Any, ...]) -> Any:
+        """Its program for the direct route, if it has one."""
+        if not (call.is_small and self._may_go_direct and self._place.size >= direct.LEAST_RANKS):
+            return None
+        describe, *details = key
+        plan = describe(self._place._replace(direct=True), *details).plan
+        return self._compile(plan, call.reduction, call.element)
+
+    def _send_program(self, peer: int, description: str) -> Any:
+        return self._compile(message.send(peer))
+
+    def _plan_of(self, call: Collective, dtype: DType | None) -> Plan:
+        return call.plan
+
+    def _compile(self, plan: Plan, reduction: Reduction = Reduction.SUM, element: int = 0) -> Any:
+        return self._engine.compile(bind(plan, self._links, reduction, element))
+
+
+class MlxPlanCache(PlanCache):
+    """The plans of MLX's wire, which carries nothing but the bytes of arrays."""
+
+    _DTYPES = frozenset(dtypes.ELEMENTS) - {"complex128"}
+
+    def __init__(self, engine: Engine, place: Place, wires: int) -> None:
+        super().__init__(engine, place, range(2 * wires))
+        self._wires = wires
+
+    def for_receive(self, name: str, peer: int, description: str | None) -> CachedPlan:
+        if description is None or description == calls.OBJECT:
+            raise _cannot_carry("a message of unknown shape (recv_array, recv_object)")
+        key = (name, peer, description)
+        if cached := self._others.get(key):
+            return cached
+        from_right = self._is_right(peer) and self._place.size > 2
+        plan = mlx.receive(from_right, self._wires, self._length(description))
+        return _keep(self._others, key, CachedPlan(name, description.encode(), self._compile(plan)))
+
+    def check_tags(self) -> None:
+        raise _cannot_carry("a tag")
+
+    def _send_program(self, peer: int, description: str) -> Any:
+        if description == calls.OBJECT:
+            raise _cannot_carry("send_object")
+        return self._compile(mlx.send(self._is_right(peer), self._wires, self._length(description)))
+
+    def _plan_of(self, call: Collective, dtype: DType | None) -> Plan:
+        if call.on_mlx is None or dtype is None:
+            raise _cannot_carry(_text(call))
+        self._check_dtype(dtype)
+        return call.on_mlx(self._place, self._wires)
+
+    def _length(self, description: str) -> int:
+        dtype, _, length = calls.read_description(description)
+        self._check_dtype(dtype)
+        return length
+
+    def _check_dtype(self, dtype: DType) -> None:
+        if dtypes.name_of(dtype) not in self._DTYPES:
+            raise TypeError(f'MLX has no dtype {dtype}, so wire="mlx" cannot carry it')
+
+    def _is_right(self, peer: int) -> bool:
+        if peer not in (self._place.around(1), self._place.around(-1)):
+            raise _cannot_carry(
+                f"a message between non-neighbours, such as rank {peer} and this one"
+            )
+        return peer == self._place.around(1)
+
+
+def _keep(cache: dict[Any, PlanT], key: object, cached: PlanT) -> PlanT:
+    if len(cache) >= _CACHED:
+        cache.clear()
+    cache[key] = cached
+    return cached
+
+
+def _text(call: Collective) -> str:
+    return f"{call.name} {call.detail}".rstrip()
+
+
+def _cannot_carry(what: str) -> ConfigError:
+    return ConfigError(
+        f'wire="mlx" cannot carry {what}: it has only all_sum, all_max, all_min, all_reduce with '
+        "those three operations, all_gather, and send and recv between neighbours. Use "
+        'wire="nuvec" once every rank runs nuvec.'
+    )

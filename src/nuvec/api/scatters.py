@@ -1,0 +1,235 @@
+"""The collectives that give each rank a part of its own."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, overload
+
+import numpy as np
+
+from nuvec import arrays
+from nuvec.api import arguments, results
+from nuvec.api.collectives import (
+    ArrayT,
+    Calls,
+    Started,
+    array_from,
+    begin,
+    equal_share,
+    kind_like,
+    same_shaped,
+)
+from nuvec.api.plan_cache import Collective, Shape, checked_size
+from nuvec.api.scope import Invocation, Scope
+from nuvec.arrays import NUMPY, Input, Kind, dtypes
+from nuvec.arrays.dtypes import DType, NDArray
+from nuvec.config import thresholds
+from nuvec.engines.base import Operation
+from nuvec.plans.all_to_all import all_to_all
+from nuvec.plans.all_to_all_list import all_to_all_list
+from nuvec.plans.scatter import scatter
+from nuvec.plans.steps import SIZED, Place, end_to_end
+from nuvec.protocol.calls.requests import Tag
+from nuvec.runtime.operations import CachedPlan, Source, Transfer
+from nuvec.runtime.recipes import Recipe, for_transfer
+from nuvec.runtime.waiting.call import Call
+from nuvec.wire import calls
+
+Lengths = tuple[int, ...]
+
+
+class Scatters(Calls):
+    @overload
+    def scatter(
+        self,
+        parts: Sequence[Any] | None,
+        root: int = 0,
+        *,
+        like: None = None,
+        tag: Tag | None = None,
+        timeout: float | None = None,
+    ) -> Started[NDArray]: ...
+    @overload
+    def scatter(
+        self,
+        parts: Sequence[Any] | None,
+        root: int = 0,
+        *,
+        like: ArrayT,
+        tag: Tag | None = None,
+        timeout: float | None = None,
+    ) -> Started[ArrayT]: ...
+    def scatter(
+        self,
+        parts: Sequence[Any] | None,
+        root: int = 0,
+        *,
+        like: Any = None,
+        tag: Tag | None = None,
+        timeout: float | None = None,
+    ) -> Started[Any]:
+        """`parts[rank]` of the root's list, whose shapes may differ. The others pass `None`.
+
+        It comes as a NumPy array, or as the same kind of array as `like`.
+        """
+        scope = self._scope
+        may_be_fast = tag is timeout is like is None and scope.has_fast_path
+        call = _for_fast_path(parts, root) if may_be_fast else None
+        if call and (fast := scope.start_fast(*call)):
+            return Call(fast)
+        started = begin(scope, tag, timeout, _prepare_scatter, parts, root, like)
+        if call:
+            scope.remember(call, started, _recipe, scope, root)
+        return Call(started)
+
+    def all_to_all(
+        self, x: ArrayT, *, tag: Tag | None = None, timeout: float | None = None
+    ) -> Started[ArrayT]:
+        """Cut axis 0 into `size` equal parts, send part j to rank j, and join those that come."""
+        return Call(same_shaped(self._scope, tag, timeout, _all_to_all, x, None))
+
+    def all_to_all_list(
+        self, parts: Sequence[ArrayT], *, tag: Tag | None = None, timeout: float | None = None
+    ) -> Started[list[ArrayT]]:
+        """Send `parts[j]` to rank j, and give what came, by rank.
+
+        Shapes may differ, and be empty, but dtypes may not.
+        """
+        return Call(begin(self._scope, tag, timeout, _prepare_all_to_all_list, parts))
+
+
+class _Parts:
+    """A checked list with one array per rank, laid end to end as the engine's one input."""
+
+    def __init__(self, scope: Scope, parts: object) -> None:
+        size = scope.communicator.size
+        if not isinstance(parts, Sequence) or isinstance(parts, str | bytes):
+            raise TypeError(f"parts must be a list of {size} arrays, not {type(parts).__name__}")
+        if len(parts) != size:
+            raise ValueError(f"parts has {len(parts)} arrays, but the group has {size} ranks")
+        self.inputs = [arrays.take(part) for part in parts]
+        self.lengths = tuple(checked_size(each.dtype, each.shape) for each in self.inputs)
+        notes = [calls.describe(each.dtype, each.shape) for each in self.inputs]
+        self.note, self.note_lengths = "".join(notes).encode(), tuple(map(len, notes))
+        self.size = sum(self.lengths)
+        self._own = self.inputs[scope.communicator.rank]
+
+    def transfer(
+        self, scope: Scope, plan: CachedPlan, make_result: Callable[[Transfer], Any]
+    ) -> Transfer:
+        """Its target is for this rank's own part."""
+        target = scope.session.engine.allocator(self._own.shape, self._own.dtype)()
+        return Transfer(plan, self._source(scope), target, self.size, make_result, self.note)
+
+    def _source(self, scope: Scope) -> Source:
+        ready = [each.array for each in self.inputs if each.array is not None]
+        if len(ready) == len(self.inputs):
+            if self.size <= thresholds.COPY_BYTES:
+                return self._join(None)
+            if (whole := _as_one_array(ready)) is not None:
+                return whole
+        dtype, shape = np.dtype(np.uint8), (self.size,)
+        allocate = scope.session.engine.allocator(shape, dtype)
+        return Input(dtype, shape, NUMPY, None, lambda: self._join(allocate()), borrows=True)
+
+    def _join(self, out: NDArray | None) -> NDArray:
+        parts = [np.frombuffer(each.produce(), np.uint8) for each in self.inputs]
+        return np.concatenate(parts, out=out)
+
+
+def _as_one_array(parts: list[NDArray]) -> NDArray | None:
+    """Their bytes with no copy, if they follow each other in one array, as `np.split` gives."""
+    whole = parts[0].base
+    if not (type(whole) is np.ndarray and whole.flags.c_contiguous):
+        return None
+    start = end = parts[0].ctypes.data
+    for part in parts:
+        if part.base is not whole or part.ctypes.data != end:
+            return None
+        end += part.nbytes
+    return np.frombuffer(whole, np.uint8, end - start, start - whole.ctypes.data)
+
+
+def _prepare_scatter(scope: Scope, parts: object, root: object, like: object) -> Transfer:
+    sender = arguments.rank(scope, "root", root)
+    make_result = partial(_scattered, scope, sender, kind_like(like))
+    if sender != scope.communicator.rank:
+        if parts is not None:
+            raise ValueError(f"only the root, rank {sender}, passes parts. The others pass None.")
+        return Transfer(scope.plans.get(_scatter, sender, (), ()), None, None, 0, make_result)
+    given = _Parts(scope, parts)
+    plan = scope.plans.get(_scatter, sender, given.note_lengths, given.lengths)
+    return given.transfer(scope, plan, make_result)
+
+
+def _scatter(place: Place, root: int, notes: Lengths, parts: Lengths) -> Collective:
+    plan = scatter(place, root, end_to_end(notes), end_to_end(parts))
+    return Collective("scatter", f"root={root}", plan)
+
+
+def _scattered(scope: Scope, root: int, kind: Kind, transfer: Transfer) -> Any:
+    own = transfer.target
+    return kind.wrap(_received(scope, root, transfer.operation) if own is None else own)
+
+
+def _received(scope: Scope, root: int, operation: Operation) -> NDArray:
+    group, take = scope.communicator, operation.take
+    note = str(take(SIZED + group.rank), "ascii", "replace")
+    return results.array(scope, root, note, take(SIZED + group.size + group.rank))
+
+
+def _for_fast_path(parts: object, root: object) -> Invocation | None:
+    """The fast path takes one array, so small parts are joined, and their layouts name the call."""
+    if parts is None:
+        return "scatter", root, None, None
+    if not isinstance(parts, list | tuple):
+        return None
+    name: list[object] = ["scatter"]
+    size = 0
+    for part in parts:
+        if type(part) is not np.ndarray or not part.dtype.isnative:
+            return None
+        name += part.dtype, part.shape
+        size += part.nbytes
+    if size > thresholds.COPY_BYTES:
+        return None
+    joined = b"".join([part.tobytes() for part in parts])
+    return tuple(name), root, np.frombuffer(joined, np.uint8), None
+
+
+def _recipe(transfer: Transfer, scope: Scope, root: int) -> Recipe:
+    recipe = for_transfer(transfer, None, transfer.make_result)
+    if (own := transfer.target) is None:
+        return recipe._replace(collect=partial(_received, scope, root))
+    return recipe._replace(allocate=scope.session.engine.allocator(own.shape, own.dtype))
+
+
+def _all_to_all(place: Place, dtype: DType, shape: Shape) -> Collective:
+    equal_share("all_to_all", shape, place.size)
+    return Collective("all_to_all", "", all_to_all(place, checked_size(dtype, shape)))
+
+
+def _prepare_all_to_all_list(scope: Scope, parts: object) -> Transfer:
+    given = _Parts(scope, parts)
+    dtype = given.inputs[0].dtype
+    for rank, each in enumerate(given.inputs):
+        if each.dtype != dtype:
+            raise TypeError(
+                f"parts[0] has dtype {dtype} and parts[{rank}] {each.dtype}, but all need the same"
+            )
+    plan = scope.plans.get(_all_to_all_list, dtype, given.note_lengths, given.lengths)
+    make_result = partial(_exchanged, scope, [each.kind for each in given.inputs])
+    return given.transfer(scope, plan, make_result)
+
+
+def _all_to_all_list(place: Place, dtype: DType, notes: Lengths, parts: Lengths) -> Collective:
+    plan = all_to_all_list(place, end_to_end(notes), end_to_end(parts))
+    return Collective("all_to_all_list", dtypes.name_of(dtype), plan)
+
+
+def _exchanged(scope: Scope, kinds: list[Kind], transfer: Transfer) -> list[Any]:
+    assert transfer.target is not None
+    own = transfer.communicator.rank
+    read = partial(array_from, scope, transfer.note, transfer.operation)
+    return [
+        kind.wrap(transfer.target if rank == own else read(rank)) for rank, kind in enumerate(kinds)
+    ]

@@ -1,0 +1,77 @@
+"""Hands a group's plans to C, for calls that are made with no Python."""
+
+import functools
+import time
+
+from nuvec.api.reductions import describe_all_reduce
+from nuvec.api.scope import Scope
+from nuvec.arrays import dtypes
+from nuvec.arrays.dtypes import Reduction
+from nuvec.config import thresholds
+from nuvec.engines.native import NativeEngine
+from nuvec.engines.templates import templates
+from nuvec.plans.all_gather import all_gather
+from nuvec.plans.steps import Place
+from nuvec.protocol.calls.flow_control import WINDOW
+from nuvec.runtime.sequences import NativeSequence
+from nuvec.wire import frames
+
+COLLECTIVES = ("sum", "max", "min", "gather")  # in the order of nv_call_kind
+
+MAX_COUNT = (1 << 31) - 1
+_LARGEST_ELEMENT = 16
+# Links that take longer are still made, but only while the program lets Python run.
+_LINKING_SECONDS = 2.0
+
+Links = tuple[int, ...]
+
+
+def open_sequence(scope: Scope) -> NativeSequence:
+    """Blocks while links are made. Once per group, which needs the native engine and two ranks."""
+    session, communicator = scope.session, scope.communicator
+    assert isinstance(session.engine, NativeEngine)
+    sequence = session.engine.open_sequence(
+        frames.sequence_id(communicator.context),
+        communicator.rank,
+        [(link, communicator.name(rank)) for rank, link in enumerate(communicator.members)],
+        (thresholds.EAGER_BYTES, WINDOW, scope.default_timeout),
+    )
+    session.add_sequence(communicator, sequence)
+    for definition in definitions(scope.plans.place, communicator.members):
+        sequence.define(*definition)
+    deadline = time.monotonic() + _LINKING_SECONDS
+    while session.is_dialling(communicator) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return sequence
+
+
+@functools.lru_cache(maxsize=64)
+def definitions(place: Place, links: Links) -> list[tuple[int, int, bytes, int, int, int]]:
+    """Per collective and dtype: both numbers, then the fields of an `nv_collective`."""
+    period = 2 * place.size  # each rank's part goes round in two halves
+    gathering = templates(
+        functools.partial(all_gather, place), links, period, MAX_COUNT * _LARGEST_ELEMENT
+    )
+    reducing: dict[object, bytes] = {}
+
+    def reduction(op: str, name: str) -> tuple[bytes, int, int, int]:
+        if name == "bfloat16" and not place.invariant:  # without the slow import of ml_dtypes
+            return *reduction(op, "float16")[:3], dtypes.ELEMENTS.index(name)
+        dtype = dtypes.named(name)
+        describe = functools.partial(describe_all_reduce, op, place, dtype)
+        # Only an invariant sum's plan depends on more than the size of an element.
+        is_special = place.invariant and dtypes.rounds(dtype, dtypes.REDUCTIONS[op])
+        key = dtype.name if is_special else dtype.itemsize
+        if key not in reducing:
+            reducing[key] = templates(lambda count: describe(count).plan, links, period, MAX_COUNT)
+        call = describe(0)
+        return reducing[key], 1, call.reduction, call.element
+
+    return [
+        (kind, number, gathering, size, Reduction.SUM, 0)
+        if op == "gather"
+        else (kind, number, *reduction(op, name))
+        for kind, op in enumerate(COLLECTIVES)
+        for number, (name, size) in enumerate(dtypes.ELEMENT_SIZES.items())
+        if size <= 8
+    ]

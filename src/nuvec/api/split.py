@@ -1,0 +1,51 @@
+"""`split`, from its arguments to the new group. `protocol/split.py` has its rules."""
+
+import secrets
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nuvec.api import activity, arguments, collectives
+from nuvec.api.gathers import describe_all_gather
+from nuvec.api.scope import Scope
+from nuvec.protocol.communicator import Communicator
+from nuvec.runtime.operations import Transfer
+from nuvec.runtime.waiting.call import Waitable
+
+T = TypeVar("T")
+
+_PROBLEM_BYTES = 1024  # the room for a rank to say why it could not make a link
+
+
+def split(
+    scope: Scope,
+    color: object,
+    key: object,
+    tag: object,
+    timeout: object,
+    make_group: Callable[[Scope], T],
+) -> Waitable[Any]:
+    def wrapped(child: Communicator) -> Generator[Any, Any, T]:
+        yield from ()
+        activity.on_split(made := scope.for_child(child))
+        return make_group(made)
+
+    checked, seconds, steps = collectives.prepared(scope, tag, timeout, _prepare, color, key)
+    started = scope.session.start_split(scope.communicator, steps, checked, scope.block, seconds)
+    started.then = wrapped
+    return started
+
+
+def _prepare(scope: Scope, color: object, key: object) -> tuple[Transfer, Transfer]:
+    values = [arguments.integer("color", color), arguments.integer("key", key)]
+    if any(abs(value) >= 1 << 63 for value in values):
+        raise ValueError("color and key must fit in 64 bits")
+    if values[1] < 0:
+        values[1] = scope.communicator.rank
+    row = np.array([[*values, secrets.randbits(63)]], np.int64)
+    problem = np.zeros((1, _PROBLEM_BYTES), np.uint8)
+    return (
+        collectives.prepare_same_shaped(scope, describe_all_gather, row, None, "split"),
+        collectives.prepare_same_shaped(scope, describe_all_gather, problem, None, "split"),
+    )

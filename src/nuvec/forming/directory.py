@@ -1,0 +1,81 @@
+"""Where the ranks of a job that heals listen: as a hostfile says, or as their own records do."""
+
+import socket
+from collections.abc import Mapping
+
+from nuvec.config.addresses import Address
+from nuvec.config.environment import JacclSetup, RingSetup, Setup
+from nuvec.config.options import Options
+from nuvec.errors import ConfigError
+from nuvec.forming.rendezvous import listen_on
+from nuvec.net import loopback, names, sockets
+from nuvec.wire.membership import Record
+
+
+def known_addresses(setup: Setup) -> dict[int, list[Address]]:
+    """Those that the variables give: every rank's, or only rank 0's."""
+    if isinstance(setup, RingSetup):
+        return dict(enumerate(setup.hosts))
+    return {0: [setup.coordinator if isinstance(setup, JacclSetup) else setup.address]}
+
+
+class Directory:
+    def __init__(self, setup: Setup, records: Mapping[int, Record]) -> None:
+        """`records` is kept up to date by its owner."""
+        self.own_hosts: dict[int, str] = {}  # this rank's IP address on its last link to each
+        self._rank, self._known, self._records = setup.rank, known_addresses(setup), records
+        self._has_hostfile = isinstance(setup, RingSetup)
+
+    def addresses_of(self, rank: int) -> list[Address]:
+        """One per wire, or none if it has never been heard of."""
+        if rank in self._known:
+            return self._known[rank]
+        if (address := self._published(rank)) is None:
+            return []
+        host = address.host
+        if address.is_wildcard:  # It is on rank 0's machine.
+            host = self._known[0][0].host if self._rank else "127.0.0.1"
+        elif address.is_link_local:  # The zone that it gave is an interface of its own.
+            _, percent, zone = self.own_hosts.get(rank, self.own_hosts.get(0, "")).partition("%")
+            if not zone:
+                return []  # until it has dialled this rank
+            host = host.partition("%")[0] + percent + zone
+        return [Address(host, address.port)]
+
+    def describe(self, rank: int) -> str:
+        return ", ".join(str(address) for address in self.addresses_of(rank) if address.port)
+
+    @property
+    def can_listen(self) -> bool:
+        """With no address of its own, a rank must first have met rank 0."""
+        return self._rank in self._known or bool(0 in self.own_hosts and self._published(0))
+
+    async def listen(self, bound: list[socket.socket], options: Options) -> str:
+        """Fill `bound`, unless it has sockets. Returns the address for this rank's record."""
+        rank = self._rank
+        if options.advertise and not (self._has_hostfile or bound):
+            advertised = Address.parse_advertised(options.advertise)
+            port = advertised.port if rank else self._known[0][0].port
+            host = loopback.host_behind(advertised if rank else self._known[0][0], options)
+            bound.append(await listen_on(host, port, rank, options))
+            if rank:
+                return str(Address(advertised.host, bound[0].getsockname()[1]))
+        elif rank not in self._known:
+            root, own = self._published(0), self.own_hosts[0]
+            assert root is not None
+            # A rank that came by loopback must be as reachable as rank 0.
+            host = root.host if names.is_loopback(own) else own
+            bound.append(await listen_on(host, 0, rank, options))
+        elif not bound:
+            peers = [each for peer, host in self._known.items() if peer != rank for each in host]
+            for address in self._known[rank]:
+                bound += await sockets.listen(address, rank, options, peers)
+        local = [sock.getsockname() for sock in bound]
+        addresses = [Address(names.host_of(name), name[1]) for name in local]
+        return str(min(addresses, key=lambda address: address.is_loopback))
+
+    def _published(self, rank: int) -> Address | None:
+        try:
+            return Address.parse(self._records[rank].address)
+        except (KeyError, ConfigError):
+            return None

@@ -1,0 +1,226 @@
+"""Forming a ring: each rank accepts the one before it and dials the one after."""
+
+import contextlib
+import dataclasses
+import socket
+from collections.abc import Sequence
+
+import anyio
+
+from nuvec.config.addresses import Address
+from nuvec.config.options import Options
+from nuvec.errors import ConfigError, NuvecError
+from nuvec.forming.direct import RingNetwork
+from nuvec.forming.exchange import StatusExchange
+from nuvec.forming.forming import Forming, Loan, new_listener, new_terms, with_id
+from nuvec.net import loopback, sockets
+from nuvec.net.dialler import Dialler
+from nuvec.net.listener import Handlers
+from nuvec.net.network import Link, Network
+from nuvec.net.pending import PendingLink
+from nuvec.wire.forming import LEFT, RIGHT, RingForming, Status
+from nuvec.wire.handshake import ENDING, Purpose, Terms, Verdict
+
+
+async def form_ring(
+    hosts: list[list[Address]],
+    rank: int,
+    options: Options,
+    *,
+    listeners: list[socket.socket] | None = None,
+    deadline: float | None = None,
+    loan: Loan | None = None,
+) -> Network:
+    """Return once every link of a ring of two or more ranks exists.
+
+    `listeners` are bound sockets to use, and to close, in place of binding `hosts[rank]`.
+    `deadline`, on anyio's clock, stands in for `options.form_timeout` from now.
+
+    Raises `ConfigError`, `AuthenticationError` or `GroupTimeoutError`. Those, and cancelling,
+    leave no socket open.
+    """
+    if deadline is None:
+        deadline = anyio.current_time() + options.form_timeout
+    return await _Ring(hosts, rank, options, listeners or [], loan).form(deadline)
+
+
+def describe(hosts: Sequence[Sequence[Address]]) -> list[str]:
+    """Where each rank is, for messages."""
+    return [", ".join(str(address) for address in host if address.port) for host in hosts]
+
+
+def check_next_rank(hosts: Sequence[Sequence[Address]], rank: int) -> None:
+    """Raise `ConfigError` unless `rank` has an address to dial on each of its wires."""
+    following = (rank + 1) % len(hosts)
+    if len(hosts[following]) != len(hosts[rank]):
+        raise ConfigError(
+            f"rank {rank} has {len(hosts[rank])} address(es) and rank {following} has "
+            f"{len(hosts[following])}. List one address per wire for every rank."
+        )
+    for address in hosts[following]:
+        if address.port == 0:
+            raise ConfigError(
+                f"rank {rank} must dial rank {following}, but its address {address} is a "
+                "placeholder. Give the next rank's real address and port."
+            )
+
+
+class _Ring(Forming[Network]):
+    """One rank's forming: moves statuses between its two links and the state machine."""
+
+    def __init__(
+        self,
+        hosts: list[list[Address]],
+        rank: int,
+        options: Options,
+        listeners: list[socket.socket],
+        loan: Loan | None,
+    ) -> None:
+        size = len(hosts)
+        self._terms = with_id(new_terms(Purpose.RING, rank, size, len(hosts[rank]), options), loan)
+        self._hosts, self._options = hosts, options
+        self._left, self._right = (rank - 1) % size, (rank + 1) % size
+        far = set(range(size)) - {self._left, rank, self._right}
+        direct = any(address.port for peer in far for address in hosts[peer])
+        self._state = RingForming(rank, size, self._terms.instance, direct=direct)
+        handlers = Handlers(self._terms, self._admit, self._take, self._finish, self._finish)
+        self._listener = new_listener(handlers, options, listeners, loan)
+        self._dialler = Dialler(self._terms, options, self._right, self._refresh, self._on_shortage)
+        self._exchanges: dict[int, StatusExchange] = {}  # by side
+        self._same_path: tuple[int, ...] = ()
+
+    async def _work(self) -> None:
+        check_next_rank(self._hosts, self._terms.rank)
+        own = self._hosts[self._terms.rank]
+        peers = [address for host in self._hosts if host is not own for address in host]
+        await loopback.check_job([*own, *peers], self._options)
+        await self._listener.open(own, peers)
+        if self._terms.instance == ENDING:  # A rank may have lost both its neighbours.
+            for peer, host in enumerate(self._hosts):
+                if peer != self._terms.rank and len(host) == len(own) and host[0].port:
+                    self._tasks.start_soon(self._tell_of_the_end, peer)
+            return
+        for pause in sockets.backoff():
+            pending = await self._dialler.dial(self._hosts[self._right])
+            if pending is not None:
+                await self._start(RIGHT, pending).closed.wait()
+            await anyio.sleep(pause)
+
+    async def _tell_of_the_end(self, peer: int) -> None:
+        dialler = Dialler(self._terms, self._options, peer)
+        with contextlib.suppress(NuvecError):
+            for pause in sockets.backoff():
+                await dialler.dial(self._hosts[peer])
+                await anyio.sleep(pause)
+
+    def _admit(self, caller: Terms) -> Verdict:
+        if caller.rank != self._left:
+            return Verdict.DISAGREED
+        if self._outcome is not None:
+            return Verdict.BUSY
+        exchange = self._exchanges.get(LEFT)
+        if exchange is None:
+            return Verdict.WELCOME
+        if exchange.finished and caller.instance != exchange.pending.peer.instance:
+            return Verdict.BUSY  # the left rank has formed and left, but its data is unread
+        return exchange.claim.judge(caller, anyio.current_time())
+
+    def _take(self, pending: PendingLink) -> None:
+        if self._admit(pending.peer) is not Verdict.WELCOME:
+            pending.close()
+            return
+        self._drop(LEFT)
+        self._start(LEFT, pending)
+
+    def _on_shortage(self, error: OSError) -> None:
+        if not self._listener.is_handshaking:  # otherwise strangers could make the forming fail
+            self._finish(error)
+
+    def _start(self, side: int, pending: PendingLink) -> StatusExchange:
+        exchange = StatusExchange(
+            pending, lambda: self._status(side), lambda exchange: self._changed(side, exchange)
+        )
+        self._exchanges[side] = exchange
+        self._state.linked(side)
+        if self._terms.size == 2 and len(self._exchanges) == 2:
+            self._same_path = _same_path_wires(*(each.pending for each in self._exchanges.values()))
+        self._tasks.start_soon(self._run, exchange)
+        return exchange
+
+    async def _run(self, exchange: StatusExchange) -> None:
+        await exchange.run()
+        # That neighbour may have formed by now, while this rank still waits for its other one.
+        await exchange.send_heartbeats(self._terms.rank)
+
+    def _status(self, side: int) -> Status:
+        problem = self._dialler.problem if side == LEFT else self._listener.problem
+        return self._state.status(side, problem, self._same_path)
+
+    def _changed(self, side: int, exchange: StatusExchange) -> None:
+        if self._outcome is not None:
+            return
+        if exchange.broken:
+            self._drop(side)
+        elif not self._state.hear(side, exchange.heard):
+            self._drop(LEFT)
+            self._drop(RIGHT)
+        elif sum(each.finished for each in self._exchanges.values()) == 2:
+            self._finish(self._network())
+        self._refresh()
+
+    def _refresh(self) -> None:
+        for exchange in self._exchanges.values():
+            exchange.refresh()
+
+    def _drop(self, side: int) -> None:
+        if exchange := self._exchanges.pop(side, None):
+            exchange.close()
+            if not self._state.broken(side):
+                self._drop(1 - side)
+
+    def _timeout_error(self) -> Exception:
+        notes = (self._listener.problem, self._dialler.problem)
+        return self._state.timeout_error(self._options.form_timeout, describe(self._hosts), notes)
+
+    def _abandon(self) -> None:
+        self._listener.close()
+        for exchange in self._exchanges.values():
+            exchange.close()
+
+    def _network(self) -> Network:
+        left, right = (self._exchanges[side].pending.link() for side in (LEFT, RIGHT))
+        links = [left, right]
+        if self._terms.size == 2:
+            same_path = set(self._same_path) & set(self._exchanges[LEFT].heard.same_path)
+            to_zero, to_one = (left, right) if self._terms.rank == 0 else (right, left)
+            links = [_merge(to_zero, to_one, same_path)]
+        terms = dataclasses.replace(
+            self._terms, purpose=Purpose.DIRECT, wires=1, job=self._state.job
+        )
+        return RingNetwork(
+            terms,
+            self._options,
+            self._hosts,
+            describe(self._hosts),
+            links,
+            self._listener,
+            anyone_dials=self._state.direct,
+        )
+
+
+def _same_path_wires(one: PendingLink, other: PendingLink) -> tuple[int, ...]:
+    """The wires on which both links join the same two IP addresses."""
+    return tuple(wire for wire in sorted(one.paths) if one.paths[wire] == other.paths[wire])
+
+
+def _merge(to_zero: Link, to_one: Link, same_path: set[int]) -> Link:
+    """The one link of a ring of two. A second connection over the same path would add nothing."""
+    for wire in same_path:
+        to_one.data[wire].close()
+        to_one.control[wire].close()
+    kept = [wire for wire in range(len(to_one.data)) if wire not in same_path]
+    return dataclasses.replace(
+        to_zero,
+        data=to_zero.data + tuple(to_one.data[wire] for wire in kept),
+        control=to_zero.control + tuple(to_one.control[wire] for wire in kept),
+    )

@@ -1,0 +1,1 @@
+"""Status, statistics and tracing: what a job says of itself."""

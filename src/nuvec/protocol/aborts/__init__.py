@@ -1,0 +1,1 @@
+"""Giving up a `tagged` block on every rank."""

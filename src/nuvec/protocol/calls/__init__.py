@@ -1,0 +1,1 @@
+"""The order, matching and limits of calls."""

@@ -1,0 +1,70 @@
+"""A receive from any rank.
+
+1. It is one receive per sender, each in call order with that sender's others.
+2. As soon as one of them has a message, the rest are withdrawn. Of several, the one whose message
+   has waited longest is chosen, so no sender starves.
+3. It fails when all of them have. A sender that has left is no error while others remain, unless
+   it left by an exception: the message that is awaited may be one that it never sent.
+4. It makes no links, since a sender does. But once two ranks have left, the ring is cut, and only
+   a link can bring word that a further one has.
+"""
+
+from collections.abc import Sequence
+
+from nuvec.protocol.calls.matching import Receive
+from nuvec.protocol.communicator import Communicator
+from nuvec.protocol.failure import causes
+
+
+class Wildcard:
+    def __init__(self, communicator: Communicator, receives: Sequence[Receive]) -> None:
+        self.chosen: Receive | None = None
+        self._communicator, self._receives = communicator, receives
+
+    @property
+    def has_lost_its_message(self) -> bool:
+        """Whether an abort has voided the message that it had chosen."""
+        mailbox = self._communicator.requests.mailbox_of(self.chosen) if self.chosen else None
+        return mailbox is not None and self.chosen in mailbox.waiting
+
+    def choose(self) -> None:
+        """Call when one of its receives may have a message, or may have ended."""
+        if self.chosen:
+            return
+        requests = self._communicator.requests
+        live = [receive for receive in self._receives if requests.is_live(receive)]
+        ready = [r for r in live if (mailbox := requests.mailbox_of(r)) and mailbox.has_one_for(r)]
+        if ready:
+            self.chosen = min(ready, key=lambda receive: receive.arrival)
+            self.withdraw(but=self.chosen)
+        elif not live:
+            self.chosen = self._failed()
+        elif crashed := self._communicator.departures.crashed:
+            ended = (each for each in self._receives if each.cause and each.peer in crashed)
+            if chosen := next(ended, None):
+                self.chosen = chosen
+                self.withdraw()
+
+    def withdraw(self, but: Receive | None = None) -> None:
+        for receive in self._receives:
+            if receive is not but and self._communicator.requests.is_live(receive):
+                self._communicator.on_abandoned(receive)
+
+    def abandon(self) -> None:
+        """A message that it has claimed already goes back, for the next receive."""
+        self.withdraw()
+        if self.chosen and self.chosen.message:
+            self._communicator.on_abandoned(self.chosen)
+
+    def _failed(self) -> Receive:
+        """The one whose error says most. That a sender has left says least."""
+        left = self._communicator.departures.causes.values()
+        telling = [each for each in self._receives if each.cause and each.cause not in left]
+        chosen = (telling or self._receives)[0]
+        if chosen.cause and chosen.cause.error == "GroupTimeoutError" and not self._is_stopped():
+            senders = [each.peer for each in telling]
+            chosen.cause = causes.no_message(senders, self._communicator.name, chosen.timeout)
+        return chosen
+
+    def _is_stopped(self) -> bool:
+        return self._communicator.life.stopped is not None

@@ -1,0 +1,1 @@
+"""Who is in the next group of a job that heals."""

@@ -1,0 +1,68 @@
+"""The wait for a receive from any rank. `protocol/calls/wildcard.py` has its rules."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from nuvec.protocol.calls.requests import Block, Tag
+from nuvec.protocol.calls.wildcard import Wildcard
+from nuvec.protocol.communicator import Communicator
+from nuvec.runtime.operations import Reception
+from nuvec.runtime.session import Session
+from nuvec.runtime.waiting.call import Defaults
+from nuvec.runtime.waiting.waiters import Waker
+
+
+class AnyReception(Defaults):
+    """A `Waitable`, started at once. The session's lock owns it."""
+
+    def __init__(
+        self,
+        session: Session,
+        communicator: Communicator,
+        make_receives: Callable[[], list[Reception]],
+        arguments: tuple[Tag | None, Block | None, float],
+    ) -> None:
+        """`make_receives` gives one per other rank, and `arguments` are `start_receive`'s."""
+        self._session, self._communicator = session, communicator
+        self._make_receives, self._arguments = make_receives, arguments
+        self._receives: list[Reception] = []
+        session.do(self._start)
+        self.must_yield = self._receives[0].must_yield
+
+    def poll(self) -> bool:
+        return self._session.forked or self._session.do(self._claim, None)
+
+    def arm(self, waker: Waker) -> bool:
+        return self._session.do(self._claim, waker)
+
+    def result(self) -> Any:
+        return cast(Reception, self._wildcard.chosen or self._receives[0]).result()
+
+    def abandon(self) -> None:
+        if not self._session.forked:
+            self._session.do(self._wildcard.abandon)
+
+    def _start(self) -> None:
+        self._receives = self._make_receives()
+        self._wildcard = wildcard = Wildcard(self._communicator, self._receives)
+        for receive in self._receives:
+            started = self._session.start_receive(self._communicator, receive, *self._arguments)
+            if started is not receive:  # Whatever refuses one refuses the first.
+                wildcard.chosen = receive
+                return
+            self._session.driver.collect(receive.topic)
+        for receive in self._receives:  # Only now, so that all the messages that are in compete.
+            receive.wildcard, receive.is_watched = wildcard, True
+        wildcard.choose()
+
+    def _claim(self, waker: Waker | None) -> bool:
+        if self._wildcard.has_lost_its_message:
+            self._wildcard.withdraw()
+            self._start()
+        wildcard, driver = self._wildcard, self._session.driver
+        for receive in () if wildcard.chosen else self._receives:
+            receive.waker = waker
+            driver.collect(receive.topic)
+        driver.perform()
+        chosen = cast(Reception | None, wildcard.chosen)
+        return chosen is not None and self._session.claim(chosen, waker)
