@@ -14,7 +14,7 @@ from nuvec.config.options import Backend, Options
 from nuvec.runtime.waiting.blocking import may_block, this_thread
 
 if TYPE_CHECKING:
-    import nuvec
+    import nuvec.api.group
 else:  # For `typing.get_type_hints`, which then loads `nuvec.Group` like any other first use.
     nuvec = sys.modules["nuvec"]
 

@@ -1,6 +1,6 @@
 """A process's place in a job that heals: its port, and its links to the job's other ranks.
 
-It outlasts the groups, and feeds the state machine in `protocol/membership/membership.py`, which decides.
+It outlasts the groups, and feeds the state machine in `protocol/membership/`, which decides.
 """
 
 import asyncio

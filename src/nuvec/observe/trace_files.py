@@ -51,9 +51,9 @@ class TraceFiles:
         prefix = f"rank-{self._header.rank}-"
         self._make_room(prefix)
         # These names sort by age.
-        name = f"{prefix}{self._born:020}-{self._header.recording}-{self._count:08}{trace_format.SUFFIX}"
+        name = f"{prefix}{self._born:020}-{self._header.recording}-{self._count:08}"
         self._count += 1
-        self._file: BinaryIO = (self._folder / name).open("xb")
+        self._file: BinaryIO = (self._folder / (name + trace_format.SUFFIX)).open("xb")
         self._state_at = self._file.write(trace_format.MAGIC + trace_format.pack(self._header))
         self._file.flush()
 

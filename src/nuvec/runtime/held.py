@@ -1,4 +1,4 @@
-"""What stands for a collective's operation until its route is known; see protocol/calls/routes.py."""
+"""What stands for a collective's operation until its route is known."""
 
 from typing import Any
 
