@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from collections.abc import Sequence
-from nuvec.arrays.dtypes import NDArray
-from nuvec.api.group import Group
 from nuvec.api.collectives import ArrayT
 from nuvec.api.collectives import Started
 from nuvec.api.collectives import T
+from nuvec.api.group import Group
 from nuvec.api.reductions import Op
+from nuvec.arrays.dtypes import NDArray
 from nuvec.protocol.calls.requests import Tag
 from typing import Any
 from typing import overload
