@@ -13,6 +13,7 @@ from pathlib import Path
 from nuvec.cli.arguments import positive_int
 from scripts.bench import report, targets
 from scripts.bench.contenders import CONTENDERS
+from scripts.bench.forms import FORMS
 from scripts.bench.rounds import Result, Settings, show_progress
 from scripts.bench.suites import DEFAULT_SUITES, SUITES
 from scripts.bench.team import ROOT, BenchmarkError
@@ -26,6 +27,8 @@ def main() -> int:
         rounds=args.rounds or (2 if args.quick else 7),
         turn_seconds=0.02 if args.quick else 0.1,
         link_megabits=args.link_megabits,
+        ranks=args.ranks,
+        forms=args.forms,
     )
     # The contenders are set up here alone; `nuvec bench` is what times a user's own settings.
     for name in [name for name in os.environ if name.startswith("NUVEC_")]:
@@ -75,15 +78,35 @@ def _arguments() -> argparse.Namespace:
         metavar="A,B",
         help=f"default: {', '.join(CONTENDERS)}",
     )
+    add(
+        "--forms",
+        type=lambda text: tuple(text.split(",")),
+        default=(),
+        metavar="A,B",
+        help=f"for calls (default: {', '.join(FORMS)})",
+    )
+    add(
+        "--ranks",
+        type=lambda text: tuple(map(positive_int, text.split(","))),
+        default=(2, 4),
+        metavar="A,B",
+        help="for all_sum, shared, calls and megabyte (default: 2,4)",
+    )
     add("--quick", action="store_true", help="fewer sizes and rounds, to see that it works")
     add("--rounds", type=positive_int, help="turns for each contender and case (default: 7)")
     add("--link-megabits", type=positive_int, default=500, help="for shaped (default: 500)")
     add("--output", type=Path, default=ROOT / "build" / "bench", help="default: build/bench")
     args = parser.parse_args()
 
-    for chosen, known in ((args.suites, SUITES), (args.contenders, CONTENDERS)):
+    for chosen, known in (
+        (args.suites, SUITES),
+        (args.contenders, CONTENDERS),
+        (args.forms, FORMS),
+    ):
         if unknown := [name for name in chosen if name not in known]:
             parser.error(f"there is no {unknown[0]!r}; choose from {', '.join(known)}")
+    if odd := [ranks for ranks in args.ranks if ranks < 2 or ranks & (ranks - 1)]:
+        parser.error(f"--ranks takes 2, 4, 8 and so on, not {odd[0]}")
     needed = {package for name in args.contenders for package in CONTENDERS[name].packages}
     if "all_sum" in (args.suites or DEFAULT_SUITES):
         needed.add("matplotlib")

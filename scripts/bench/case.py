@@ -21,3 +21,4 @@ class Case:
     into: Literal["input", "out", "new"] = "input"
     pacing: Literal["each", "decoding", "in_a_row", "in_flight", "ticker"] = "each"
     tagged: bool = False
+    form: str = ""  # one of `forms`, which then says all the rest

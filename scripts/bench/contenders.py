@@ -11,7 +11,8 @@ class Contender:
     adapter: str  # a module in adapters/
     variables: dict[str, str] = field(default_factory=dict)
     packages: tuple[str, ...] = ()
-    loop: str = "uvloop"
+    loop: str = "uvloop"  # or "asyncio", or "none"
+    python: tuple[str, ...] = ()  # the words between `python` and the worker
 
 
 # Left to themselves, nuvec and MPICH use shared memory between the ranks of one machine.
@@ -36,6 +37,10 @@ CONTENDERS = {
     "native-invariant": Contender("nuvec_group", _NATIVE | _INVARIANT),
     "stream-invariant": Contender("nuvec_group", _STREAM | _INVARIANT),
     "native-shared": Contender("nuvec_group", {"NUVEC_DISTRIBUTED_ENGINE": "native"}),
+    "native-blocking": Contender(
+        "nuvec_blocking", {"NUVEC_DISTRIBUTED_ENGINE": "native"}, loop="none"
+    ),
+    "native-in-mlx": Contender("mlx_ring", _NATIVE, ("mlx",), python=("-m", "nuvec.mlx")),
     "native-encrypted": Contender(
         "nuvec_group", _NATIVE | {"NUVEC_DISTRIBUTED_ENCRYPT": "1"}, ("cryptography",)
     ),

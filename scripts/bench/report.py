@@ -79,6 +79,8 @@ def write(
 def _describe(case: Case | None) -> str:
     if case is None:
         return "forming"
+    if case.form:
+        return case.form
     usual = Case(case.size)
     words = [format_size(case.size)]
     words += [

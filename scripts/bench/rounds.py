@@ -24,6 +24,8 @@ class Settings:
     rounds: int
     turn_seconds: float
     link_megabits: int
+    ranks: tuple[int, ...] = (2, 4)
+    forms: tuple[str, ...] = ()
 
     @contextlib.contextmanager
     def teams(self, names: Sequence[str], size: int) -> Iterator[list[Team]]:
@@ -45,6 +47,7 @@ class Result:
     high_us: float
     p99_us: float
     max_us: float
+    p10_us: float
     extra: dict[str, float] = field(default_factory=dict)
 
     def plus(self, **extra: float) -> "Result":
@@ -54,10 +57,9 @@ class Result:
 def summarise(team: Team, case: Case | None, rounds: list[list[float]]) -> Result:
     samples = np.concatenate(rounds) * 1e6
     medians = [float(np.median(seconds)) * 1e6 for seconds in rounds]
-    median, p99, longest = np.percentile(samples, [50, 99, 100]).tolist()
-    return Result(
-        team.name, team.size, case, len(samples), median, min(medians), max(medians), p99, longest
-    )
+    median, *others = np.percentile(samples, [50, 99, 100, 10]).tolist()
+    spread = min(medians), max(medians)
+    return Result(team.name, team.size, case, len(samples), median, *spread, *others)
 
 
 def run_checked(team: Team, case: Case, batches: int) -> list[Reply]:

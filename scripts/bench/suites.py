@@ -6,6 +6,7 @@ from typing import TypeAlias, get_args
 
 from scripts.bench.case import GIB, KIB, MIB, Case, Operation
 from scripts.bench.delayed import delayed
+from scripts.bench.forms import FORMS
 from scripts.bench.rounds import (
     Result,
     Settings,
@@ -38,17 +39,50 @@ IN_A_ROW, IN_FLIGHT = (
     Case(4 * KIB, pacing="in_a_row"),
     Case(4 * KIB, pacing="in_flight", tagged=True),
 )
+AWAITED, BLOCKING = "native-shared", "native-blocking"
+MPI_FORMS = ("plain", "broadcast_object", "all_gather_object", "round-trip", "large-object")
+MEGABYTE = Case(1_000_000, into="new")
+
+
+def form_case(name: str) -> Case:
+    return Case(FORMS[name].size, form=name)
+
+
+def calls(settings: Settings) -> Iterator[Result]:
+    """The forms that a call takes, back to back over shared memory, awaited and blocking."""
+    names = dict.fromkeys(settings.forms or FORMS)
+    small = ["plain", *(name for name in names if FORMS[name].limit)]
+    arrays = ["large-numpy", "large-mlx"] if "large-mlx" in names else []
+    for ranks in settings.ranks:
+        with settings.teams((AWAITED, BLOCKING, "mpich-shared"), ranks) as teams:
+            for chosen in (small, arrays, names.keys() & {"large-object"}):
+                entries = [
+                    (team, form_case(name))
+                    for name in chosen
+                    for team in teams
+                    if team.name != "mpich-shared" or name in MPI_FORMS
+                ]
+                yield from interleave(settings, entries)
+
+
+def megabyte(settings: Settings) -> Iterator[Result]:
+    """all_sum of 1 MB over TCP into a new array: by nuvec, by MLX on nuvec, and by MLX's ring."""
+    for ranks in settings.ranks:
+        with settings.teams(("native", "native-in-mlx", "mlx", "floor"), ranks) as teams:
+            entries = [(t, Case(MEGABYTE.size) if t.name == "floor" else MEGABYTE) for t in teams]
+            for result in interleave(settings, entries):
+                yield result.plus(p10_us=result.p10_us)
 
 
 def all_sum(settings: Settings) -> Iterator[Result]:
     """float32 all_sum over TCP, in place where the library can."""
-    for ranks in (2, 4):
+    for ranks in settings.ranks:
         yield from _by_size(settings, (*ENGINES, *PEERS, "floor"), lambda s: [Case(s)], ranks)
 
 
 def shared(settings: Settings) -> Iterator[Result]:
     """The same over shared memory."""
-    for ranks in (2, 4):
+    for ranks in settings.ranks:
         yield from _by_size(settings, ("native-shared", "mpich-shared"), lambda s: [Case(s)], ranks)
 
 
@@ -166,7 +200,18 @@ def _by_size(
 
 
 _ORDINARY: tuple[Suite, ...] = (
-    *(all_sum, shared, encrypted, dtypes, allocation, loops, operations, invariant),
+    *(
+        all_sum,
+        shared,
+        calls,
+        megabyte,
+        encrypted,
+        dtypes,
+        allocation,
+        loops,
+        operations,
+        invariant,
+    ),
     *(decoding, tags, ticker, growth, scaling, delayed, jaccl),
 )
 DEFAULT_SUITES = [suite.__name__ for suite in _ORDINARY]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from nuvec.cli.arguments import format_size
 from scripts.bench import delayed, suites
 from scripts.bench.case import KIB, MIB, Case
+from scripts.bench.forms import FORMS
 from scripts.bench.rounds import Result
 
 # The native engine's time over each one's, on 2 ranks: below 1 MiB, at it, and above.
@@ -56,6 +57,8 @@ def evaluate(results: Mapping[str, list[Result]]) -> list[Target]:
     checks = {
         "all_sum": _against_peers,
         "shared": _shared,
+        "calls": _calls,
+        "megabyte": _megabyte,
         "encrypted": _encrypted,
         "dtypes": _dtypes,
         "allocation": _allocation,
@@ -103,6 +106,32 @@ def _shared(results: list[Result]) -> Iterator[Target]:
         value = ratio(("native-shared", Case(size)), ("mpich-shared", Case(size)), ranks)
         name = f"native / mpich, shared memory, {format_size(size)}, {ranks} ranks"
         yield from _target(name, value, "<=", 1 if size < 64 * KIB else 0.8)
+
+
+def _calls(results: list[Result]) -> Iterator[Target]:
+    ratio, case = _Medians(results).ratio, suites.form_case
+    ways = {"awaited": suites.AWAITED, "blocking": suites.BLOCKING}
+    for ranks, (way, ours) in itertools.product(sorted({r.ranks for r in results}), ways.items()):
+        rows = [(name, ours, "plain", form.limit) for name, form in FORMS.items() if form.limit]
+        rows += [
+            ("plain", "mpich-shared", "plain", 0.8),
+            ("large-object", "mpich-shared", "large-object", 0.5),
+            ("large-mlx", ours, "large-numpy", 1.3),
+        ]
+        for name, other, base, limit in rows:
+            value = ratio((ours, case(name)), (other, case(base)), ranks)
+            over = base if other == ours else "mpich"
+            yield from _target(f"{name} / {over}, {way}, {ranks} ranks", value, "<=", limit)
+
+
+def _megabyte(results: list[Result]) -> Iterator[Target]:
+    """By the fastest tenth of each one's calls, since MLX's ring often stalls on a few cores."""
+    fastest = {(r.contender, r.ranks): r.p10_us for r in results}
+    for (name, ranks), us in fastest.items():
+        if name.startswith("native") and ("mlx", ranks) in fastest:
+            yield Target(
+                f"{name} / mlx, 1 MB, {ranks} ranks", us / fastest["mlx", ranks], "<=", 0.5
+            )
 
 
 def _encrypted(results: list[Result]) -> Iterator[Target]:

@@ -122,7 +122,8 @@ def _environments(name: str, size: int, placement: Placement | None) -> Iterator
 
 def _commands(name: str, size: int, path: str, placement: Placement | None) -> list[list[str]]:
     contender = CONTENDERS[name]
-    worker = [sys.executable, "-m", "scripts.bench.worker", contender.adapter, contender.loop, path]
+    worker = [sys.executable, *contender.python, "-m", "scripts.bench.worker"]
+    worker += [contender.adapter, contender.loop, path]
     if contender.adapter == "mpich":
         mpiexec = os.path.join(sysconfig.get_path("scripts"), "mpiexec")
         return [[mpiexec, "-iface", LOOPBACK_INTERFACE, "-n", str(size), *worker]]

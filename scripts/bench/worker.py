@@ -17,6 +17,7 @@ import uvloop
 
 from nuvec.arrays.dtypes import NDArray
 from nuvec.config import thresholds
+from scripts.bench import form_timing
 from scripts.bench.adapters import Adapter
 from scripts.bench.case import Case
 from scripts.bench.inputs import Inputs
@@ -83,6 +84,8 @@ class Worker:
 
     async def run(self, case: Case, batches: int) -> Reply:
         adapter = self._adapter
+        if case.form:
+            return Reply(*await form_timing.run(adapter, case.form, batches), 0)
         if case not in self._batches:
             self._batches[case] = Batch(adapter, case)
         batch = self._batches[case]
@@ -120,4 +123,5 @@ if __name__ == "__main__":
     from scripts.bench import worker
 
     adapter_name, loop, socket_path = sys.argv[1:]
-    (uvloop.run if loop == "uvloop" else asyncio.run)(worker.serve(adapter_name, socket_path))
+    runs = {"uvloop": uvloop.run, "asyncio": asyncio.run, "none": form_timing.without_a_loop}
+    runs[loop](worker.serve(adapter_name, socket_path))

@@ -14,6 +14,12 @@ class Adapter(abc.ABC):
     is_async = False  # whether what a `Call` returns must be awaited
     rank: int
     size: int
+    group: Any  # what `forms` call: nuvec's, or one that looks like it
+
+    @staticmethod
+    def wait(call: Any) -> Any:
+        """The result of one of `group`'s calls, unless `is_async`."""
+        return call
 
     @abc.abstractmethod
     async def form(self) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 from mpi4py import MPI
 
 from nuvec.arrays.dtypes import NDArray
@@ -11,7 +12,24 @@ from scripts.bench.case import Case
 WORLD = MPI.COMM_WORLD
 
 
+class World:
+    """mpi4py under the names of nuvec's calls."""
+
+    rank, size = WORLD.rank, WORLD.size
+    barrier, broadcast_object, all_gather_object = WORLD.Barrier, WORLD.bcast, WORLD.allgather
+    send_object = WORLD.send
+
+    def all_sum(self, x: NDArray) -> NDArray:
+        WORLD.Allreduce(x, total := np.empty_like(x))
+        return total
+
+    def recv_object(self, src: int) -> object:
+        return WORLD.recv(source=src)
+
+
 class Mpich(Adapter):
+    group = World()
+
     async def form(self) -> None:
         self.rank, self.size = WORLD.rank, WORLD.size
 

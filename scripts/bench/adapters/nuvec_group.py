@@ -15,18 +15,18 @@ class Nuvec(Adapter):
     is_async = True
 
     async def form(self) -> None:
-        self._group = await nuvec.init_backend(strict=True)
-        self.rank, self.size = self._group.rank, self._group.size
+        self.group = await nuvec.init_backend(strict=True)
+        self.rank, self.size = self.group.rank, self.group.size
         self._tags = itertools.count()
 
     async def close(self) -> None:
-        await self._group.aclose()
+        await self.group.aclose()
 
     async def barrier(self) -> None:
-        await self._group.barrier()
+        await self.group.barrier()
 
     def bind(self, case: Case, x: NDArray, out: NDArray) -> Call:
-        group = self._group
+        group = self.group
         if case.operation == "broadcast":
             return lambda: group.broadcast(x, out=None if case.into == "new" else out)
         if case.operation == "round_trip":
@@ -45,10 +45,10 @@ class Nuvec(Adapter):
 
     async def _round_trip(self, x: NDArray) -> NDArray:
         if self.rank == 0:
-            await self._group.send(x, 1)
-        received: NDArray = await self._group.recv_like(x, 1 - self.rank)
+            await self.group.send(x, 1)
+        received: NDArray = await self.group.recv_like(x, 1 - self.rank)
         if self.rank == 1:
-            await self._group.send(received, 0)
+            await self.group.send(received, 0)
         return received
 
     def to_numpy(self, result: Any, case: Case) -> NDArray:
@@ -57,7 +57,7 @@ class Nuvec(Adapter):
         return np.concatenate(result) if case.operation == "gather" else np.asarray(result)
 
     def bytes_sent(self) -> int:
-        return sum(link["bytes_sent"] for link in self._group.stats()["links"].values())
+        return sum(link["bytes_sent"] for link in self.group.stats()["links"].values())
 
 
 ADAPTER = Nuvec

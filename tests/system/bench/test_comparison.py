@@ -54,6 +54,6 @@ def test_the_check_sees_one_wrong_element():
 )
 def test_a_peers_target_is_met_by_its_ratio_or_by_the_floors(mpich, floor, verdict):
     medians = {"native": 100, "mpich": mpich, "floor": floor}
-    results = [Result(name, 2, Case(4 * KIB), 1, *[us] * 5) for name, us in medians.items()]
+    results = [Result(name, 2, Case(4 * KIB), 1, *[us] * 6) for name, us in medians.items()]
     against_mpich, _ = targets.evaluate({"all_sum": results})
     assert (against_mpich.name, against_mpich.verdict) == ("native / mpich, 4 KiB", verdict)
