@@ -39,38 +39,20 @@ async def test_more_ranks_than_a_pool_has_threads_run_at_once():
     assert len(threads) == size and not any(thread.is_alive() for thread in threads)
 
 
-async def test_a_plain_function_that_returns_an_awaitable_is_called_once_on_the_loop():
-    loops = []
+async def test_a_plain_function_is_called_in_a_thread_and_its_awaitable_awaited_on_the_loop():
+    async def finish(call, caller):
+        return int(await call), caller is threading.current_thread()
 
     def body(group):
-        call = group.all_sum(np.ones(1))
-        loops.append(asyncio.get_running_loop())
-        return asyncio.ensure_future(call)
+        return finish(nuvec.all_sum(np.array(1)), threading.current_thread())
 
-    assert await run(body, 2) == [2, 2]
-    assert loops == [asyncio.get_running_loop()] * 2
+    assert await run(body, 2) == [(2, False)] * 2
+    assert await run(body, 2, blocking=False) == [(2, True)] * 2
 
 
-def hidden(name):
-    """A function that reading the caller's code does not lead to."""
-    return eval(name[::-1])
-
-
-async def test_an_awaitable_that_its_code_did_not_show_is_still_awaited():
-    assert await run(lambda group: hidden("mus_lla.cevun")(np.ones(1)), 2) == [2, 2]
-
-
-@pytest.mark.parametrize(
-    ("body", "blocking"),
-    [
-        (lambda group: hidden("tiaw")(group.barrier()), True),
-        (lambda group: hidden("pool_gninnur_teg.oicnysa")().call_soon(int) and None, False),
-    ],
-)
-async def test_a_wrong_guess_is_an_error_that_names_the_argument_to_pass(body, blocking):
-    with pytest.raises((TypeError, RuntimeError), match=f"blocking={blocking}"):
-        await run(body, 2)
-    assert await run(body, 2, blocking=blocking) == [None, None]
+async def test_a_plain_function_that_needs_the_loop_is_told_which_argument_to_pass():
+    with pytest.raises(RuntimeError, match="blocking=False"):
+        await run(lambda group: asyncio.get_running_loop(), 2)
 
 
 async def test_a_failure_makes_the_other_threads_calls_raise():

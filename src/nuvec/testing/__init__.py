@@ -4,8 +4,7 @@
     job            the ports and cables of one test's ranks
     rank           a rank's own cache, behind `init_backend` and the module-level calls
     body           one rank's run of the function
-    classify       whether that function blocks
-    threads        the thread that it then runs in
+    threads        the thread that a plain function runs in
     outcomes       which of several failures is the test's
     faults         what goes wrong on purpose
     processes      with `worker`, ranks in processes of their own

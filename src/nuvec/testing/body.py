@@ -1,18 +1,14 @@
 """One rank's run of a test's function, in a task or in a thread."""
 
-import contextlib
 import contextvars
 import functools
 import inspect
 import math
-import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import anyio
 
-import nuvec
 from nuvec import Group
 from nuvec.testing.outcomes import describe, where_it_waits
 from nuvec.testing.rank import Rank
@@ -86,31 +82,8 @@ class Body:
                     error.add_note("If the function needs the loop, pass blocking=False to run().")
                 raise
         else:
-            with _refusing_to_block():
-                result = call()
+            result = call()
         if not inspect.isawaitable(result):
             return result
         self.awaited = result
         return await result
-
-
-@contextlib.contextmanager
-def _refusing_to_block() -> Iterator[None]:
-    """Have `nuvec.wait` raise in this thread. It would hang, since no other rank could start."""
-    wait = getattr(inspect.unwrap(nuvec.wait), "__code__", None)  # All calls share a wrapper.
-
-    def check(frame: FrameType, event: str, argument: object) -> None:
-        if frame.f_code is wait:
-            raise TypeError(
-                "this function was called on the event loop, where nuvec.wait would block every "
-                "rank. Pass blocking=True to run()."
-            )
-
-    if sys.getprofile():  # leave a real profiler in place
-        yield
-        return
-    sys.setprofile(check)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)

@@ -1,6 +1,7 @@
 """Forming a test's ranks, and running a function on each."""
 
 import contextlib
+import inspect
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
@@ -11,7 +12,6 @@ import anyio
 from nuvec import Group
 from nuvec.config.options import Backend, Options
 from nuvec.testing.body import Body, Function
-from nuvec.testing.classify import is_blocking
 from nuvec.testing.job import Job
 from nuvec.testing.outcomes import Outcomes
 from nuvec.testing.processes import run_in_processes
@@ -64,9 +64,9 @@ async def run(
 ) -> list[Any]:
     """Call `fn(group)` on each of `size` ranks at once, and return the results in rank order.
 
-    A function that blocks gets a thread for each rank. One that is async, or returns an awaitable,
-    runs on this loop. Its code shows which it is, unless `blocking` says so. From blocking code,
-    write `asyncio.run(run(fn, size))`.
+    An `async def` runs on this loop, and any other function in a thread for each rank, unless
+    `blocking=False`. An awaitable that it returns is awaited on the loop. From blocking code, write
+    `asyncio.run(run(fn, size))`.
 
     In `fn` and the tasks that it starts, `init_backend()`, `default_group()` and the module-level
     calls give that rank's group. The groups stay open until every rank has returned.
@@ -80,6 +80,8 @@ async def run(
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"fn must be a plain or async function that takes a group, not {fn!r}")
+    if blocking is None:
+        blocking = not inspect.iscoroutinefunction(fn)
     with Job.checked(size, backend, options) as job:
         return await run_job(job, fn, processes, blocking=blocking)
 
@@ -89,12 +91,10 @@ async def run_job(
     function: Function,
     processes: bool = False,
     timeout: float = math.inf,
-    blocking: bool | None = None,
+    blocking: bool = False,
 ) -> list[Any]:
     """Raises `DeadlockError` if the ranks are still running `timeout` seconds after forming."""
     __tracebackhide__ = True
-    if blocking is None:
-        blocking = is_blocking(function)
     run_ranks = run_in_processes if processes else _run_here
     outcome = await run_ranks(job, function, blocking, timeout)
     if isinstance(outcome, BaseException):
