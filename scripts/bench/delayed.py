@@ -15,7 +15,7 @@ from pathlib import Path
 
 from nuvec.cli.local_job import LOOPBACK, reserved_ports
 from scripts.bench.case import KIB, Case
-from scripts.bench.rounds import Result, Settings, compare, run_checked
+from scripts.bench.rounds import Result, Settings, compare
 from scripts.bench.team import Placement, formed_team
 
 DELAY_US = 2000
@@ -34,8 +34,6 @@ def delayed(settings: Settings) -> Iterator[Result]:
                 stack.enter_context(formed_team(name, ranks, stack.enter_context(relayed(ranks))))
                 for name in names
             ]
-            for team in teams:
-                run_checked(team, IN_A_ROW, 1)  # The extra links are made meanwhile.
             for result in compare(settings, teams, [IN_A_ROW, SLOWEST_RANK]):
                 yield result.plus(over_delay=result.median_us / DELAY_US)
 

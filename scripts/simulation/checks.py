@@ -5,19 +5,15 @@
 2. Every call ended, and so did closing.
 3. The ranks blame the same culprit, and the right one. So does every call that raised.
 4. Nothing is left in memory.
-5. A healthy group whose ranks can all be linked has come to the direct route. If it then loses an
-   idle extra link, it goes on.
 """
 
 import contextlib
 import logging
 import math
 from collections.abc import Iterator
-from typing import Literal
 from unittest import mock
 
 from nuvec import NoRouteError, PeerLostError
-from nuvec.plans.direct import LEAST_RANKS
 from nuvec.protocol.aborts import tagging
 from nuvec.protocol.calls import flow_control, trimming
 from nuvec.protocol.communicator import Communicator
@@ -29,7 +25,7 @@ from scripts.simulation.scenario import Loss, Scenario
 from scripts.simulation.world import Violation, World
 
 _FOREVER = 40 * TIMEOUT
-_LINK_LOSSES: tuple[Literal["cut"], Literal["reset"]] = "cut", "reset"
+_LINK_LOSSES = "cut", "reset"
 
 
 @contextlib.contextmanager
@@ -57,9 +53,7 @@ def violation_in(scenario: Scenario, trace: list[str] | None = None) -> str | No
 
 
 def _run(world: World, scenario: Scenario) -> None:
-    cluster, ledger = Cluster(world, scenario.size, scenario.isolated), Ledger()
-    if scenario.is_warm:
-        _goes_direct(cluster, ledger)
+    cluster, ledger = Cluster(world, scenario.size, scenario.isolated, scenario.is_direct), Ledger()
     for rank in range(scenario.size):
         runner = Runner(cluster, ledger, rank)
         runner.spawn(runner.main(scenario))
@@ -78,8 +72,6 @@ def _run(world: World, scenario: Scenario) -> None:
     if not ledger.left:
         _check_blame(cluster, scenario, alive)
         _check_memory(cluster, scenario)
-        if world.rng.random() < 0.3:  # It costs as much as the rest.
-            _check_routes(cluster, ledger, scenario)
     for rank in alive:
         session = cluster.sessions[rank]
         world.after(0.01 * world.rng.random(), session.close, session.rank.root)
@@ -111,8 +103,6 @@ def _check_blame(cluster: Cluster, scenario: Scenario, alive: list[int]) -> None
     culprits = set()
     for kind, rank, _, distance in cluster.struck:
         ends = [rank, (rank + distance) % scenario.size]
-        if distance > 1 and not (blamed or _is_needed(cluster, *ends)):
-            continue
         culprits = {frozenset(ends[:1] if kind in ("crash", "freeze") else ends)}
         if scenario.size == 2 and kind == "reset":  # With no third rank, it looks like a death.
             culprits = {frozenset([0]), frozenset([1])}
@@ -139,38 +129,6 @@ def _is_fair(raised: Raised, cluster: Cluster, ledger: Ledger, scenario: Scenari
 def _culprits(loss: Loss, size: int) -> set[int]:
     is_link = loss.kind in _LINK_LOSSES
     return {loss.rank, (loss.rank + loss.distance * is_link) % size}
-
-
-def _is_needed(cluster: Cluster, one: int, other: int) -> bool:
-    ends = (one, other), (other, one)
-    return any(peer in cluster.sessions[rank].rank.outbox.needed for rank, peer in ends)
-
-
-def _goes_direct(cluster: Cluster, ledger: Ledger) -> bool:
-    """Make a small call on every rank, and let what follows from it settle."""
-    before = cluster.engines[0].direct_calls
-    for rank in range(len(cluster.engines)):
-        runner = Runner(cluster, ledger, rank)
-        runner.spawn(runner.small_call())
-    _run_calls(cluster, ledger)
-    cluster.world.run(cluster.world.now + 1)
-    return cluster.engines[0].direct_calls > before
-
-
-def _check_routes(cluster: Cluster, ledger: Ledger, scenario: Scenario) -> None:
-    world, size = cluster.world, scenario.size
-    if size < LEAST_RANKS or not _is_healthy(cluster) or (scenario.keys and scenario.isolated):
-        return
-
-    _goes_direct(cluster, ledger)  # It may be the first small call.
-    if _goes_direct(cluster, ledger) != (not scenario.isolated and not cluster.struck):
-        raise Violation("a small call took the wrong route")
-    rank, distance = world.rng.randrange(size), world.rng.randint(2, size - 2)
-    if not _is_needed(cluster, rank, (rank + distance) % size):
-        cluster.strike(Loss(world.rng.choice(_LINK_LOSSES), rank, world.now, distance))
-        world.run(world.now + TIMEOUT + 1)
-        if _goes_direct(cluster, ledger) or not _is_healthy(cluster):
-            raise Violation("the loss of an idle extra link did not lead back to the ring")
 
 
 def _check_memory(cluster: Cluster, scenario: Scenario) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nuvec.engines.base import EventKind
-from nuvec.wire import calls, control
+from nuvec.wire import control
 from nuvec.wire.control import Reason
 from nuvec.wire.frames import TAG_BYTES
 from nuvec.wire.heartbeat import Connection, Heartbeat
@@ -95,7 +95,6 @@ class Operation:
                 engine.send(peer, frame._replace(told=self._told))
             self._unsent.clear()
         if not self.expecting:
-            engine.direct_calls += self.program.is_direct
             if target is not None:
                 joined = b"".join(self.values[rank] for rank in self.program.peers)
                 np.frombuffer(target, np.uint8)[:] = np.frombuffer(joined, np.uint8)
@@ -163,7 +162,7 @@ class Link:
     def __init__(self, world: World, far: "Engine", connection: Connection) -> None:
         self.far, self.connection = far, connection
         self.data, self.control = Wire(world, world.pace()), Wire(world, world.pace() / 4)
-        self.sent_end = self.received_end = self.lost = self.is_muted = False
+        self.sent_end = self.received_end = self.lost = False
 
 
 class Engine:
@@ -172,7 +171,6 @@ class Engine:
     def __init__(self, world: World, rank: int, size: int, timeout: float) -> None:
         self.world, self.rank, self.pace = world, rank, world.pace()
         self.is_running = True
-        self.direct_calls = 0  # that have finished
         self.links: dict[int, Link] = {}
         self.topics: dict[bytes, deque[Operation]] = {}
         self.unexpected: dict[bytes, list[Frame]] = {}
@@ -232,8 +230,6 @@ class Engine:
         if operation and operation.active and operation.expected.get(frame.sender):
             first = operation.heard.get(frame.sender)
             if first is None and operation.call and operation.call != frame.call:
-                if calls.unpack(operation.call) == calls.unpack(frame.call):
-                    raise Violation("two ranks took different routes for one call")
                 operation.active = False
                 operation.heard[frame.sender] = frame
                 self._emit(EventKind.MISMATCH, frame.sender, operation.serial, frame.call)
@@ -257,7 +253,7 @@ class Engine:
         self._write(peer, self.links[peer].far.on_frame, frame)
 
     def on_frame(self, frame: Frame) -> None:
-        if self._hears(frame.sender):
+        if self.is_running:
             queue = self.topics.get(frame.topic)
             operation = queue[0] if queue else None
             self._offer(operation, frame)
@@ -271,7 +267,7 @@ class Engine:
             self._pass_on(-1, self.rank, self.latest[self.rank] + 1, notice)
 
     def on_notice(self, came_from: int, origin: int, number: int, notice: bytes) -> None:
-        if not self._hears(came_from):
+        if not self.is_running:
             return
         if not number:
             self._emit(EventKind.NOTICE, origin, 0, notice)
@@ -290,11 +286,8 @@ class Engine:
 
     def _write(self, peer: int, deliver: Callable[..., None], *arguments: object) -> None:
         link = self.links[peer]
-        if self._hears(peer) and not link.sent_end:
+        if self.is_running and not link.sent_end:
             link.data.send(deliver, *arguments)
-
-    def _hears(self, peer: int) -> bool:
-        return self.is_running and not self.links[peer].is_muted
 
     # Control connections, and the end
 
@@ -310,12 +303,12 @@ class Engine:
             self.heartbeat.lose(link.connection, reason)
 
     def on_control(self, peer: int, data: bytes) -> None:
-        if self._hears(peer):
+        if self.is_running:
             self.heartbeat.receive(self.links[peer].connection, data)
             self._flush_control()
 
     def on_end(self, peer: int) -> None:
-        if self._hears(peer):
+        if self.is_running:
             self.links[peer].received_end = True
             self._end(peer)
 
@@ -346,7 +339,7 @@ class Engine:
 
     def _flush_control(self) -> None:
         for link in self.links.values():
-            if (outbox := link.connection.outbox) and not link.is_muted:
+            if outbox := link.connection.outbox:
                 link.control.send(link.far.on_control, self.rank, bytes(outbox))
                 outbox.clear()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from nuvec import Backend, Options
 from nuvec.net.network import Link
+from nuvec.plans.steps import Place
 from nuvec.protocol.communicator import Job
 from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank
@@ -49,9 +50,6 @@ class Host:
         seconds = self._world.pace() * self._world.rng.random()
         self._world.after(seconds, self._cluster.connect, self._engine.rank, peer, callback)
 
-    def give_up_link(self, peer: int) -> None:
-        self._engine.links[peer].is_muted = True
-
     def stop_waiting_for_forming(self) -> None: ...
 
     def is_unacknowledged(self) -> bool:
@@ -62,9 +60,6 @@ class Host:
         self._world.after(self._pace, callback)
 
     def release(self, deadline: Callable[[], float] | None, callback: Callable[[], None]) -> None:
-        for link in self._engine.links.values():
-            if link.is_muted:
-                link.lost = link.connection.lost = True
         steps = [self._engine.end_data, self._engine.end_control] if deadline else []
         self._wait(steps, deadline or self.now, self.now(), callback)
 
@@ -96,14 +91,15 @@ class StrictSession(Session):
 
 
 class Cluster:
-    def __init__(self, world: World, size: int, isolated: tuple[int, ...]) -> None:
-        self.world, self._isolated = world, isolated
+    def __init__(self, world: World, size: int, isolated: tuple[int, ...], is_direct: bool) -> None:
+        self.world, self._isolated, self.is_direct = world, isolated, is_direct
         self.struck: list[Loss] = []
         self.engines = [Engine(world, rank, size, TIMEOUT) for rank in range(size)]
         self.hosts = [Host(self, engine) for engine in self.engines]
         self.sessions: list[Session] = []
         for rank, engine in enumerate(self.engines):
-            for peer in sorted({(rank + 1) % size, (rank - 1) % size}):
+            place = Place(rank, size)
+            for peer in sorted(place.partners() if is_direct else {*map(place.around, (1, -1))}):
                 engine.link(self.engines[peer])
             job = Job(rank, ("",) * size, TIMEOUT, lambda task: 0)
             parts: Any = Rank(job, set(engine.links), size > 2), engine, self.hosts[rank]

@@ -9,7 +9,6 @@ from nuvec.protocol.aborts import abort as aborts
 from nuvec.protocol.aborts import spans
 from nuvec.protocol.aborts.abort_round import Rounds
 from nuvec.protocol.aborts.tagging import Tagging
-from nuvec.protocol.calls.routes import Routes
 from nuvec.protocol.calls.tag_map import TagMap
 from nuvec.protocol.calls.tags import TagTable
 from nuvec.protocol.communicator import Communicator
@@ -82,32 +81,6 @@ def leaver_is_waited_for() -> AbstractContextManager[Any]:
     return _around(Departures, "obstacle", lambda real, left, state, at: real(left, state, at - 1))
 
 
-def switch_ignores_calls_in_flight() -> AbstractContextManager[Any]:
-    """A rank changes route at its own next call, however far the others have gone."""
-    return mock.patch.object(Routes, "_first_unrouted", lambda routes, state: state.origin)
-
-
-def route_is_chosen_during_an_abort() -> AbstractContextManager[Any]:
-    """A call is given the route of a position that the abort may yet move."""
-
-    def route_of(original: Any, routes: Any, request: Any) -> Any:
-        state = routes._requests.state_of(request)
-        with mock.patch.object(state, "paused", False):
-            return original(routes, request)
-
-    return _around(Routes, "_route_of", route_of)
-
-
-def leavers_vote_is_waited_for() -> AbstractContextManager[Any]:
-    """Calls stay held for the vote of a rank that has left."""
-    return mock.patch.object(Routes, "on_no_more_switches", lambda routes, votes: None)
-
-
-def busy_link_is_given_up() -> AbstractContextManager[Any]:
-    """A lost extra link counts as idle, though a collective is on it."""
-    return mock.patch.object(Routes, "uses", lambda routes, peer: False)
-
-
 def early_goodbye_is_dropped() -> AbstractContextManager[Any]:
     """A rank ignores the notices for a split group that it has yet to make."""
     return mock.patch.object(Rank, "_on_early_notice", lambda *_: None)
@@ -150,13 +123,9 @@ MUTANTS = [
     round_ends_before_the_void_frames,
     void_frames_are_kept,
     leaver_is_waited_for,
-    switch_ignores_calls_in_flight,
 ]
 # These take too many seeds for `make test`.
 RARE_MUTANTS = [
-    route_is_chosen_during_an_abort,
-    leavers_vote_is_waited_for,
-    busy_link_is_given_up,
     early_goodbye_is_dropped,
     closer_is_blamed_for_a_silent_rank,
     silent_rank_is_taken_for_a_missing_route,

@@ -20,7 +20,6 @@ from scripts.simulation.world import Violation
 
 Run = Generator[None, None, Any]
 _SHARED = AbortedError, MismatchError  # errors that the other ranks get too
-_SMALL_NAME = 1001
 _NO_FAULT = Fault("", -1, 0)
 
 
@@ -76,11 +75,6 @@ class Runner:
             runner = Runner(self._cluster, self._ledger, self.rank)
             runner._group, runner._tag = group, None if task.style == "untagged" else number
             runner.spawn(runner._task(number, task))
-
-    def small_call(self) -> Run:
-        """Before or after the tasks, on the newest group. It must not fail."""
-        self._group = list(self._session.rank.communicators.values())[-1]
-        yield from self._step(Step("collective", _SMALL_NAME))
 
     def _task(self, number: int, task: Task) -> Run:
         way = self.rank % 3 if task.style == "mixed" else int(task.style not in ("blocks", "loose"))
@@ -218,11 +212,9 @@ class Runner:
     # Calls
 
     def _gather(self, name: str, row: Any, is_small: bool = False) -> Transfer:
-        ring = Program("collective", self._group.members)
-        direct = (
-            ring._replace(is_direct=True) if is_small and self._group.size >= LEAST_RANKS else None
-        )
-        plan = CachedPlan(name.split()[0], name.encode(), ring, direct=direct)
+        is_direct = is_small and self._cluster.is_direct and self._group.size >= LEAST_RANKS
+        program = Program("collective", self._group.members, is_direct)
+        plan = CachedPlan(name.split()[0], name.encode(), program)
         target = np.empty((self._group.size, len(row)), row.dtype)
         return Transfer(plan, row, target, row.nbytes)
 

@@ -51,7 +51,7 @@ class Scenario(NamedTuple):
     keys: tuple[int, ...]  # if there are any, the tasks run on a group split with these
     isolated: tuple[int, ...]  # the ranks that can be linked only to their neighbours
     losses: tuple[Loss, ...]
-    is_warm: bool  # the job has come to the direct route before the tasks start
+    is_direct: bool  # the job has formed with extra links, which its small calls take
     timing: int  # the seed of every delay
     forgets: bool = False  # the ranks remember nothing past what is in use
 
@@ -122,9 +122,11 @@ def generate(seed: int) -> Scenario:
         tuple(rng.sample(range(size), size)) if rng.random() < 0.25 else (),
         rng.choices([(), (rng.randrange(size),), tuple(range(size))], [92, 4, 4])[0],
         losses,
-        size > 3 and rng.random() < (0.8 if losses else 0.2),
+        size > 3 and rng.random() < (0.8 if losses else 0.5),
         seed,
     )
+    if scenario.isolated:
+        scenario = scenario._replace(is_direct=False)
     if not losses and rng.random() < 0.05:
         scenario = scenario._replace(losses=(loss._replace(at=math.inf),))
     return scenario._replace(forgets=rng.random() < 0.05)

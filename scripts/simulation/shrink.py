@@ -49,8 +49,8 @@ def _smaller(scenario: Scenario) -> Iterator[Scenario]:
         yield scenario._replace(losses=())
     if scenario.keys:
         yield scenario._replace(keys=())
-    if scenario.is_warm:
-        yield scenario._replace(is_warm=False)
+    if scenario.is_direct:
+        yield scenario._replace(is_direct=False)
     if scenario.isolated:
         yield scenario._replace(isolated=())
     yield from (scenario._replace(tasks=tasks) for tasks in _without_one(scenario.tasks))

@@ -318,7 +318,7 @@ async def test_a_call_with_no_memory_for_its_result_is_left_to_the_ordinary_path
 
 
 async def test_a_recipe_is_not_used_if_the_path_has_closed_and_opened_since_it_was_found():
-    """Another thread may do that, and the route may have changed in between."""
+    """Another thread may do that."""
 
     def reopen():
         wait(ranks[0].send(X, 1, timeout=20))

@@ -69,14 +69,13 @@ def on_cables(
 
 def _on_own_ring(network: Network, options: Options) -> Scope:
     engine = _engine(options, Settings(network.rank, network.size, options.timeout))
-    for link in network.links:
+    links, everyone = (*network.links, *network.extra_links), range(network.size)
+    for link in links:
         engine.attach(link.peer, link, founding=True)
-    neighbours, everyone = {link.peer for link in network.links}, range(network.size)
-    rank = Rank(_job(network, options), neighbours, in_a_ring=network.size > 2)
-    rank.outbox.allows_extra_links = options.extra_links
+    rank = Rank(_job(network, options), {link.peer for link in links}, in_a_ring=network.size > 2)
     session = _start(rank, engine, network, options, Backend.RING, everyone)
     place = Place(network.rank, network.size, invariant=options.invariant)
-    return Scope.of(session, PlanCache(engine, place, everyone, may_go_direct=True))
+    return Scope.of(session, PlanCache(engine, place, everyone, bool(network.extra_links)))
 
 
 def _on_mlx_ring(network: Network, options: Options) -> Scope:
@@ -119,7 +118,8 @@ def _start(
     cables: Iterable[Closable] = (),
 ) -> Session:
     session = Session(rank, engine, ServiceHost(engine, network, cables), options, backend, peers)
-    session.sharing.update(link.peer for link in network.links if link.memory)
+    links = (*network.links, *network.extra_links)
+    session.sharing.update(link.peer for link in links if link.memory)
     rank.job_ranks = network.job_ranks
     tracing.record_if_asked(session)
     session.start()

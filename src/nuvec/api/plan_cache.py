@@ -62,13 +62,16 @@ def checked_size(dtype: DType, shape: Shape, growth: int = 1) -> int:
 
 
 class PlanCache:
-    """The plans of nuvec's own wire. `links[rank]` is the engine's link to each rank."""
+    """The plans of nuvec's own wire. `links[rank]` is the engine's link to each rank.
+
+    With `is_direct`, the ranks have links to their partners, which small collectives take.
+    """
 
     def __init__(
-        self, engine: Engine, place: Place, links: Sequence[int], may_go_direct: bool = False
+        self, engine: Engine, place: Place, links: Sequence[int], is_direct: bool = False
     ) -> None:
         self._engine, self._place, self._links = engine, place, links
-        self._may_go_direct = may_go_direct
+        self._is_direct = is_direct
         self.arrays: dict[tuple[Any, ...], ArrayPlan] = {}
         self._others: dict[tuple[Any, ...], CachedPlan] = {}
 
@@ -79,18 +82,17 @@ class PlanCache:
     def for_members(self, rank: int, members: Sequence[int]) -> "PlanCache":
         """The cache of a group that is split from this one."""
         place = self._place._replace(rank=rank, size=len(members))
-        return PlanCache(self._engine, place, members, self._may_go_direct)
+        is_direct = self._is_direct and direct.serves(members, self._links)
+        return PlanCache(self._engine, place, members, is_direct)
 
     def get(self, describe: Describe, *details: Hashable) -> CachedPlan:
         """A barrier, or a collective whose lengths the senders decide."""
         key = (describe, *details)
         if cached := self._others.get(key):
             return cached
-        call = describe(self._place, *details)
+        call = self._describe(describe, *details)
         compiled = self._compile(self._plan_of(call, None), call.reduction, call.element)
-        cached = CachedPlan(
-            call.name, _text(call).encode(), compiled, direct=self._direct(call, key)
-        )
+        cached = CachedPlan(call.name, _text(call).encode(), compiled)
         return _keep(self._others, key, cached)
 
     def for_array(
@@ -100,7 +102,7 @@ class PlanCache:
         key = (describe, dtype, shape, *details)
         if cached := self.arrays.get(key):
             return cached
-        call = describe(self._place, dtype, shape, *details)
+        call = self._describe(describe, dtype, shape, *details)
         plan, result_shape = self._plan_of(call, dtype), shape if call.shape is None else call.shape
         cached = ArrayPlan(
             call.name,
@@ -111,7 +113,6 @@ class PlanCache:
             checked_size(dtype, shape),
             plan.note,
             call.in_place,
-            direct=self._direct(call, key),
         )
         return _keep(self.arrays, key, cached)
 
@@ -132,13 +133,11 @@ class PlanCache:
     def check_tags(self) -> None:
         """Raise if this wire cannot carry a tag."""
 
-    def _direct(self, call: Collective, key: tuple[Any, ...]) -> Any:
-        """Its program for the direct route, if it has one."""
-        if not (call.is_small and self._may_go_direct and self._place.size >= direct.LEAST_RANKS):
-            return None
-        describe, *details = key
-        plan = describe(self._place._replace(direct=True), *details).plan
-        return self._compile(plan, call.reduction, call.element)
+    def _describe(self, describe: Describe, *details: Hashable) -> Collective:
+        call = describe(self._place, *details)
+        if call.is_small and self._is_direct:
+            return describe(self._place._replace(direct=True), *details)
+        return call
 
     def _send_program(self, peer: int, description: str) -> Any:
         return self._compile(message.send(peer))

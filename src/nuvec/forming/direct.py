@@ -6,10 +6,8 @@ Both ends may dial at once, so the lower rank chooses. On each dial's control co
     higher rank <- CHOSEN -- lower rank      for the first offer only; the others are closed
 """
 
-import contextlib
 import functools
 import math
-import socket
 
 import anyio
 
@@ -87,12 +85,6 @@ class RingNetwork(Network):
         if self._closed:
             raise self._no_route(peer, "The group is closed.")
         self._deliver()
-
-    def hang_up(self, peer: int) -> None:
-        link = self._linked.get(peer)
-        for stream in (*link.data, *link.control) if link else ():
-            with contextlib.suppress(OSError):  # It has ended already.
-                stream.socket.shutdown(socket.SHUT_RDWR)
 
     def stop_waiting_for_forming(self) -> None:
         self._all_formed_by = -math.inf

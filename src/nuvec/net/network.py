@@ -52,6 +52,8 @@ class Network:
         self.addresses = addresses  # where each rank is, for messages; "" if unknown
         self.job_ranks = tuple(range(size))  # with `min_size`, what the launcher calls each rank
         self.links = links  # those made by forming, one per peer
+        # To the other partners on the direct route, if the ranks have agreed to take it.
+        self.extra_links: list[Link] = []
         self.survey: Surveyor = no_group  # answers `nuvec status`; the group sets it
         self.on_stop_listening: Callable[[], None] = lambda: None
         self._on_link: Callable[[Link], None] | None = None
@@ -83,9 +85,6 @@ class Network:
         """Return once a link to `peer` has been given to `on_link`, or raise `NoRouteError`."""
         raise NoRouteError(f"rank {self.rank} has no link to rank {peer}, and cannot make one")
 
-    def hang_up(self, peer: int) -> None:
-        """End the connections of a link that `connect` could make, but keep their descriptors."""
-
     def stop_waiting_for_forming(self) -> None:
         """Let no dial wait any longer for a peer that is still forming. From any thread."""
 
@@ -100,7 +99,7 @@ class Network:
     def close(self) -> None:
         """Close every socket, those of later links too."""
         self.stop_listening()
-        for link in self.links:
+        for link in (*self.links, *self.extra_links):
             link.close()
 
     def _fail(self, error: Exception) -> None:

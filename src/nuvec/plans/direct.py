@@ -6,7 +6,7 @@ above           Bruck's rounds: each sends all that it has to the rank 1 behind 
 Either way every rank gets every array, and adds them in the order that it would on the ring.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from nuvec.config import thresholds
 from nuvec.plans.steps import NOTHING, At, Place, Plan
@@ -17,6 +17,16 @@ LEAST_RANKS = 4  # In a smaller ring all are neighbours.
 def is_small(size: int, length: int) -> bool:
     """Whether a collective may simply give every rank every array."""
     return length * (size - 1) <= thresholds.EXCHANGE_BYTES
+
+
+def serves(members: Sequence[int], parent: Sequence[int]) -> bool:
+    """Whether the partners in a group of `members` are all partners in its `parent` too."""
+    place_of = {member: Place(rank, len(parent)) for rank, member in enumerate(parent)}
+    return len(members) >= LEAST_RANKS and all(
+        place_of[members[partner]].rank in place_of[member].partners()
+        for rank, member in enumerate(members)
+        for partner in Place(rank, len(members)).partners()
+    )
 
 
 def exchange_in_rounds(

@@ -4,7 +4,6 @@ Nothing here touches a lock, a clock, a thread, a socket or an engine, so a simu
 
     Rank                      rank.py              routes events; makes and ends communicators
     ├── FailureDetector       failure_detector.py  who is lost
-    ├── ExtraLinks            extra_links.py       which lost links the group can do without
     ├── Timeouts              timeouts.py          what becomes of a call whose time is up
     ├── Split                 split.py             the steps that make a new communicator
     └── Communicator          communicator.py      one group's calls, and its health
@@ -20,7 +19,6 @@ Nothing here touches a lock, a clock, a thread, a socket or an engine, so a simu
         ├── RequestTable      request_table.py     the calls in flight
         │   ├── Window        flow_control.py      how much may be sent unasked
         │   └── Deadlines     deadlines.py         when time is up, and who has not arrived
-        ├── Routes            routes.py            whether small collectives leave the ring
         ├── Departures        departures.py        who has left, and what can still finish
         ├── Absences          absences.py          ending the calls that need an absent rank
         │   └── RollCall      roll_call.py         errors that wait, in case a rank is lost

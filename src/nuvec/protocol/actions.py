@@ -23,13 +23,6 @@ class Alarm(NamedTuple):
     notice: Notice
 
 
-class Start(NamedTuple):
-    """Hand a collective that was held to the engine, now that it has a route."""
-
-    request: Request
-    is_direct: bool
-
-
 class Drop(NamedTuple):
     """Take a collective or a send out of the engine, unfinished."""
 
@@ -71,13 +64,7 @@ class Discard(NamedTuple):
 
 
 class Dial(NamedTuple):
-    """Make a link to a peer, and report the outcome. A dial under way gets its full time again."""
-
-    peer: int
-
-
-class GiveUpLink(NamedTuple):
-    """Read and write nothing more on the link to a peer, and let closing not wait for it."""
+    """Make a link to a peer, and report the outcome."""
 
     peer: int
 
@@ -126,7 +113,6 @@ class Log(NamedTuple):
 Action: TypeAlias = (
     Tell
     | Alarm
-    | Start
     | Drop
     | Allow
     | Wake
@@ -134,7 +120,6 @@ Action: TypeAlias = (
     | Pause
     | Discard
     | Dial
-    | GiveUpLink
     | Confirm
     | Unhealthy
     | Seal
@@ -171,15 +156,9 @@ class Outbox:
         self.add = self.actions.append
         self.linked = linked  # the peers that can be told things directly
         self.dialling: set[int] = set()
-        self.sharing: set[int] = set()  # those whose links use shared memory
-        self.needed = set(linked)  # those whose links the group cannot do without
-        self.lost: set[int] = set()  # those whose links were given up while they were not needed
-        self.allows_extra_links = True
-        self.keeps_ring = False  # native code makes calls alone, so Python may not get to vote
         self.tracer: Tracer | None = None
         self.serial = 0  # of the latest request
         self.tick_at = math.inf
-        self._only_wanted: set[int] = set()  # the peers whose latest dial no call has asked for
 
     def tick_by(self, at: float) -> None:
         """Most deadlines come after the next tick anyway, and so cost no wake-up."""
@@ -188,16 +167,6 @@ class Outbox:
             self.add(SetTimer(at))
 
     def need_link(self, peer: int) -> None:
-        self.needed.add(peer)
-        if peer in self.lost:
-            self.tick_by(-math.inf)  # The failure detector then has its reports.
-        elif peer not in self.linked and (peer not in self.dialling or peer in self._only_wanted):
-            self._only_wanted.discard(peer)
-            self.dialling.add(peer)
-            self.add(Dial(peer))
-
-    def want_link(self, peer: int) -> None:
-        if not (peer in self.linked or peer in self.dialling or peer in self.lost):
-            self._only_wanted.add(peer)
+        if peer not in self.linked and peer not in self.dialling:
             self.dialling.add(peer)
             self.add(Dial(peer))

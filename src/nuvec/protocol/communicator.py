@@ -25,7 +25,6 @@ from nuvec.protocol.actions import Outbox
 from nuvec.protocol.calls.matching import ANYTHING, Mailbox, Message, Receive
 from nuvec.protocol.calls.request_table import RequestTable
 from nuvec.protocol.calls.requests import ALL, Block, Request, Signature, Tag, label
-from nuvec.protocol.calls.routes import Routes
 from nuvec.protocol.calls.tags import TagState, TagTable
 from nuvec.protocol.calls.task_guard import TaskGuard
 from nuvec.protocol.calls.trimming import Trimmer
@@ -77,9 +76,8 @@ class Communicator:
         self.departures = Departures(self.relay, self.trimmer, job.addresses)
         self.guard = TaskGuard(job.cancels_of)
         self.life = Lifecycle(outbox, self.relay, self.tags, self.requests, self.departures)
-        self.routes = Routes(outbox, self.relay, self.tags, self.requests, self.trimmer)
         self.tagging = Tagging(
-            outbox, self.relay, self.tags, self.requests, self.trimmer, self.departures, self.routes
+            outbox, self.relay, self.tags, self.requests, self.trimmer, self.departures
         )
         self.absences = Absences(
             outbox,
@@ -417,12 +415,3 @@ class Communicator:
             if crashed:
                 self.departures.crashed.add(self.rank)
             self.life.close(now + self._job.timeout)
-            self.routes.retire()
-
-    def on_link_lost(self, peer: int) -> None:
-        """The link to a rank has been given up, since nothing needed it."""
-        if self.life.is_listening:
-            self.routes.on_link_lost(self.members[peer])
-            self.tagging.review_all()
-            if peer in self.departures.final:
-                self.absences.on_drained(peer)

@@ -29,14 +29,6 @@ def dispatch(group: Communicator, rank: int, notice: notices.Notice, now: float)
             group.absences.on_goodbye(rank, notice)
         case notices.Credit():
             group.requests.on_credit(rank, notice.serials)
-        case notices.LinksWanted():
-            group.routes.on_wanted()
-        case notices.Linked():
-            group.routes.on_linked(rank)
-        case notices.Switch():
-            group.routes.on_switch(rank, notice)
-        case notices.NoMoreSwitches():
-            group.routes.on_no_more_switches(notice.votes)
         case notices.Query():
             answer = _has_arrived(group, notice)
             group.relay.tell_all(notices.Answer(group.context, rank, notice.serial, answer))

@@ -15,7 +15,6 @@ from nuvec.protocol.actions import (
     LAST_SERIAL,
     Discard,
     Forget,
-    GiveUpLink,
     Outbox,
     Release,
     Seal,
@@ -26,7 +25,6 @@ from nuvec.protocol.calls.timeouts import Timeouts
 from nuvec.protocol.communicator import Communicator, Job
 from nuvec.protocol.dispatch import dispatch
 from nuvec.protocol.failure import causes
-from nuvec.protocol.failure.extra_links import ExtraLinks
 from nuvec.protocol.failure.failure_detector import FailureDetector, Report
 from nuvec.protocol.failure.lifecycle import Phase
 from nuvec.protocol.split import Split
@@ -56,7 +54,6 @@ class Rank:
         self.gathering: dict[Split, None] = {}  # the splits in their first step
         self.splits: dict[Split, None] = {}  # between their two steps
         self.give_up_at = math.inf  # closing waits no longer than this, whatever the timeout
-        self._extra_links = ExtraLinks(self.outbox, job.rank, size) if in_a_ring else None
         self._parents: dict[bytes, Communicator] = {}  # by the child's context
         self._retired: dict[bytes, list[Discard]] = {}  # per context, for when it has ended here
         self._sealing = self._sealed = False
@@ -88,11 +85,7 @@ class Rank:
         if not Reason.CLOSED <= data[0] <= Reason.ACCUSED:
             raise ProtocolError("a report with no reason")
         detail = data[1:].decode(errors="replace")
-        report, extra = Report(witness, suspect, data[0], detail), self._extra_links
-        if not (extra and extra.set_aside(report)):
-            self.detector.on_report(report, now)
-        elif (peer := extra.far_end(report)) is not None:
-            self._on_link_lost(peer)
+        self.detector.on_report(Report(witness, suspect, data[0], detail), now)
 
     def on_mismatch(self, peer: int, serial: int, their_call: bytes, now: float) -> None:
         for communicator, request in self._find(serial):
@@ -110,8 +103,6 @@ class Rank:
 
     def detect(self, now: float, unacknowledged: bool = False) -> None:
         """Call before a tick, and after a batch of events: another rank's decision goes first."""
-        for report in self._extra_links.take_what_counts() if self._extra_links else ():
-            self.detector.on_report(report, now)
         if loss := self.detector.decide(now, unacknowledged):
             self.root.fail(causes.lost(loss, self.root.name, self.job.timeout), now)
         elif not self.detector.stopped:
@@ -120,12 +111,8 @@ class Rank:
     # Links
 
     def on_link(self, peer: int) -> None:
-        if peer in self.outbox.lost:  # Its far end has reported it already.
-            return
         self.outbox.linked.add(peer)
         for communicator in self._sharing(peer):
-            if not communicator.life.stopped:
-                communicator.routes.on_link()
             for abort in communicator.tagging.aborts.values():
                 abort.on_link(communicator.relay.rank_of[peer])
 
@@ -137,24 +124,6 @@ class Rank:
         for communicator in self._sharing(peer) if problem else ():
             assert problem is not None
             communicator.absences.on_no_route(communicator.relay.rank_of[peer], problem, now)
-
-    def keep_ring(self) -> None:
-        """Native code will make calls alone, perhaps while Python cannot run."""
-        self.outbox.keeps_ring = True
-        self.outbox.tick_by(-math.inf)
-        for communicator in self.communicators.values():
-            communicator.routes.retire()
-
-    def _on_link_lost(self, peer: int) -> None:
-        outbox, sharing = self.outbox, self._sharing(peer)
-        if any(communicator.routes.uses(peer) for communicator in sharing):
-            outbox.needed.add(peer)
-        if peer not in outbox.needed and peer not in outbox.lost:
-            outbox.linked.discard(peer)
-            outbox.lost.add(peer)
-            outbox.add(GiveUpLink(peer))
-            for communicator in sharing:
-                communicator.on_link_lost(communicator.relay.rank_of[peer])
 
     @property
     def takes_links(self) -> bool:

@@ -25,10 +25,6 @@ class Relay:
         """The ranks that this one has a link to."""
         return tuple(sorted(self.rank_of[p] for p in self._outbox.linked if p in self.rank_of))
 
-    def has_lost(self, rank: int) -> bool:
-        """Whether the link to that rank has been given up."""
-        return self.members[rank] in self._outbox.lost
-
     def neighbours(self) -> set[int]:
         """The job's numbers of the ranks on either side of this one."""
         around = {(self.rank + way) % self.size for way in (-1, 1)} - {self.rank}

@@ -8,7 +8,6 @@ steps.py          a collective of several transfers, as for a tree
 surveys.py        asks every rank what it is doing, and answers
 operations.py     a call's arrays, and the wait for its end
 any_reception.py  the same for a receive from any rank
-held.py           what stands for a collective until its route is known
 fast_path.py      small calls that the native engine starts and ends with no Python
 recipes.py        what that needs to repeat an earlier call
 sequences.py      the calls that native code makes alone, as under MLX

@@ -16,12 +16,10 @@ from nuvec.observe.snapshot import NativeCalls
 from nuvec.observe.surveys import Surveys
 from nuvec.protocol import actions
 from nuvec.protocol.calls.matching import Mailbox
-from nuvec.protocol.calls.requests import ALL, Request
-from nuvec.protocol.calls.routes import Route
+from nuvec.protocol.calls.requests import Request
 from nuvec.protocol.communicator import Communicator
 from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank
-from nuvec.runtime.held import Held
 from nuvec.runtime.host import Host
 from nuvec.runtime.inbox import Inbox
 from nuvec.runtime.operations import Reception, Transfer
@@ -59,15 +57,10 @@ class Driver:
 
     def start(self, transfer: Transfer, eager_limit: int | None) -> None:
         """Hand one that the protocol has admitted to the engine."""
-        source, routes = transfer.source, transfer.communicator.routes
+        source = transfer.source
         is_lazy = type(source) is Input
         transfer.holds += is_lazy + bool(self.delay)
-        if not (transfer.signature.direct or (routes.held and transfer.peer == ALL)):
-            self._hand_over(transfer, eager_limit, False)
-        elif route := routes.choose(transfer):
-            self._hand_over(transfer, eager_limit, route is Route.DIRECT)
-        else:
-            transfer.operation = cast(Operation, Held())
+        self._hand_over(transfer, eager_limit)
         if is_lazy:
             transfer.job = self._workers.submit(cast(Input, source).produce)
             transfer.job.add_done_callback(partial(self._locked, self._on_produced, transfer))
@@ -109,15 +102,15 @@ class Driver:
         for child in communicator.children.values():
             self.sweep(child)
 
-    def _hand_over(self, transfer: Transfer, eager_limit: int | None, is_direct: bool) -> None:
+    def _hand_over(self, transfer: Transfer, eager_limit: int | None) -> None:
         plan = transfer.signature
         call = _pack_number(transfer.number) + plan.call
         try:
             transfer.operation = self._engine.start(
-                plan.direct if is_direct else plan.compiled,
+                plan.compiled,
                 transfer.serial,
                 transfer.topic,
-                call + calls.DIRECT if is_direct else call,
+                call,
                 transfer.note,
                 UNLIMITED if eager_limit is None else eager_limit,
                 None if transfer.holds else (transfer.source, transfer.target),
@@ -225,7 +218,6 @@ class Driver:
             else:
                 rank.on_notice(peer, notice, now)
         elif kind == EventKind.REPORT:
-            self.sweep(root)  # A call that has finished needs no link.
             rank.on_report(peer, number, data, now)
         elif kind == EventKind.MISMATCH:
             rank.on_mismatch(peer, number, data, now)
@@ -312,12 +304,6 @@ class Driver:
             case actions.Drop():
                 if operation := getattr(action.request, "operation", None):
                     operation.drop()
-                    if isinstance(operation, Held):
-                        cast(Transfer, action.request).wake()
-            case actions.Start():
-                transfer = cast(Transfer, action.request)
-                self._hand_over(transfer, transfer.communicator.eager_limit, action.is_direct)
-                transfer.wake()
             case actions.Allow():
                 cast(Transfer, action.request).operation.allow()
             case actions.Pause():
@@ -326,8 +312,6 @@ class Driver:
                 self._discard(*action)
             case actions.Dial():
                 host.dial(action.peer, partial(self._locked, self._on_dialled, action.peer))
-            case actions.GiveUpLink():
-                host.give_up_link(action.peer)
             case actions.Confirm():
                 confirm = cast(Transfer, action.request)
                 row = np.array(action.problem.encode(), f"S{confirm.size}")

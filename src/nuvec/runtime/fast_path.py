@@ -64,9 +64,6 @@ class FastPath:
             return
         if outbox.tick_at > yield_at + timeout:  # Only a tick looks at a call that is not awaited.
             return
-        if not (route := communicator.routes.steady_route):
-            return
-        recipes.follow(route)
         to_send = to_receive = UNLIMITED
         for peer in recipes.destinations:
             to_send = min(to_send, communicator.room_to_send(peer))

@@ -29,9 +29,6 @@ class Host(Protocol):
     def dial(self, peer: int, callback: Callable[[Cause | None], None]) -> None:
         """Make a link. The callback gets the reason if there is none."""
 
-    def give_up_link(self, peer: int) -> None:
-        """Have the engine read and write nothing more on it, at once. No release waits for it."""
-
     def stop_waiting_for_forming(self) -> None:
         """A peer that forms from now on is forming its next group, so no dial waits for it."""
 
@@ -63,8 +60,6 @@ class LoneHost:
 
     def dial(self, peer: int, callback: Callable[[Cause | None], None]) -> None:
         raise ValueError("a group of one has no peers")
-
-    def give_up_link(self, peer: int) -> None: ...
 
     def stop_waiting_for_forming(self) -> None: ...
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,7 +27,6 @@ class CachedPlan:
     name: str
     call: bytes  # as every rank must make it
     compiled: Any
-    direct: Any = field(default=None, kw_only=True)  # the same for the direct route, if it has one
 
 
 class Owner(Protocol):
@@ -87,11 +86,6 @@ class Transfer(Request):
     def arm(self, waker: Waker) -> bool:
         self.waker = waker
         return self.operation.notify(waker.descriptor, waker.token)
-
-    def wake(self) -> None:
-        """Have its waiter, if it has one, look at `operation` again."""
-        if waker := getattr(self, "waker", None):
-            waker.wake()
 
     def result(self) -> Any:
         if self.job:

@@ -10,9 +10,7 @@ from nuvec.config import thresholds
 from nuvec.engines.base import UNLIMITED, Operation
 from nuvec.protocol.calls.matching import Message
 from nuvec.protocol.calls.requests import ALL
-from nuvec.protocol.calls.routes import Route
 from nuvec.runtime.operations import CachedPlan, Reception, Transfer
-from nuvec.wire import calls
 
 Read: TypeAlias = Callable[[str, Any], Any]  # makes an array of a description and its bytes
 
@@ -107,18 +105,10 @@ class Recipes:
         self.by_key: dict[object, Recipe] = {}
         self.destinations: set[int] = set()
         self.sources: dict[int, bytes] = {}  # with the topic of each
-        self._route = Route.RING  # that the recipes take
-
-    def follow(self, route: Route) -> None:
-        if route is not self._route:
-            self._route = route
-            self.by_key.clear()
 
     def add(self, key: object, recipe: Recipe) -> None:
         """Under the session's lock."""
-        peer, plan = recipe.ordinary.peer, recipe.ordinary.plan
-        if plan.direct and self._route is Route.DIRECT:
-            recipe = recipe._replace(compiled=plan.direct, call=plan.call + calls.DIRECT)
+        peer = recipe.ordinary.peer
         if len(self.by_key) >= _MOST_RECIPES:
             self.by_key.clear()
         if recipe.role is Role.SEND:

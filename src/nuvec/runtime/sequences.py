@@ -49,7 +49,6 @@ class Sequences:
         # Once a split has closed, its peers then discard what they still hold of this rank's.
         communicator.life.dropped_tags.update(_tags(communicator.context))
         if not communicator.life.stopped:
-            self._rank.keep_ring()
             for peer in set(communicator.members) - {self._rank.job.rank}:
                 self._rank.outbox.need_link(peer)
         self.review()

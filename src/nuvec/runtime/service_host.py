@@ -37,7 +37,6 @@ class ServiceHost:
         # Owned by the service loop:
         self._timer: asyncio.TimerHandle | None = None
         self._is_released = False
-        self._given_up: list[int] = []
 
     def set_timer(self, at: float, callback: Callback) -> None:
         service.call_soon(self._set_timer, at, callback)
@@ -47,10 +46,6 @@ class ServiceHost:
 
     def dial(self, peer: int, callback: Callable[[Cause | None], None]) -> None:
         self._spawn(self._dial(peer, callback))
-
-    def give_up_link(self, peer: int) -> None:
-        self._engine.mute(peer, True)
-        service.call_soon(self._given_up.append, peer)
 
     def stop_waiting_for_forming(self) -> None:
         self._network.stop_waiting_for_forming()
@@ -89,9 +84,6 @@ class ServiceHost:
 
     async def _release(self, deadline: Callable[[], float] | None, callback: Callback) -> None:
         try:
-            for peer in self._given_up:  # The engine waits for a link until it sees its end.
-                self._network.hang_up(peer)
-                self._engine.mute(peer, False)
             for confirmed in (self._engine.end_data, self._engine.end_control) if deadline else ():
                 assert deadline is not None
                 await self._until(confirmed, deadline, _LINGER)

@@ -61,7 +61,7 @@ class Session:
         self.healing: Healing | None = None  # with `min_size`
         # JACCL's first links are its cables. Any that come later are TCP.
         self.cabled = frozenset(rank.outbox.linked if backend is Backend.JACCL else ())
-        self.sharing = rank.outbox.sharing  # the peers whose links use shared memory
+        self.sharing: set[int] = set()  # the peers whose links use shared memory
         # A service's, which gives each call its tag and view; see `api/activity.py`.
         self.tagger: Callable[..., tuple[Tag | None, Block | None]] | None = None
         self.driver = Driver(rank, engine, host, self.locked)

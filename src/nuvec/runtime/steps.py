@@ -29,7 +29,7 @@ class FurtherStep(Transfer):
     ) -> None:
         """`alone` is the step as a call by itself. The ranks must also agree on `suffix`."""
         plan = alone.signature
-        plan = CachedPlan(plan.name, plan.call + suffix, plan.compiled, direct=plan.direct)
+        plan = CachedPlan(plan.name, plan.call + suffix, plan.compiled)
         super().__init__(
             plan, alone.source, alone.target, alone.size, alone.make_result, alone.note
         )

@@ -16,7 +16,6 @@ from nuvec.wire.frames import ProtocolError
 
 NUMBER = struct.Struct("<Q")
 OBJECT = "an object"  # in place of an array's description
-DIRECT = b" directly"  # ends a call on the direct route, so that no ring's frame can pair with it
 
 _MAX_DIMENSIONS = 64
 _ARRAY = re.compile(r"(\w+)\[((?:\d{1,19}(?:, \d{1,19})*)?)\]", re.ASCII)
@@ -24,7 +23,7 @@ _ARRAY = re.compile(r"(\w+)\[((?:\d{1,19}(?:, \d{1,19})*)?)\]", re.ASCII)
 
 def unpack(call: bytes) -> tuple[int, str]:
     number = int.from_bytes(call[: NUMBER.size], "little")
-    return number, call[NUMBER.size :].removesuffix(DIRECT).decode("ascii", "replace")
+    return number, call[NUMBER.size :].decode("ascii", "replace")
 
 
 @functools.lru_cache(maxsize=256)

@@ -170,31 +170,6 @@ class Answer(_Notice, frozen=True):
     arrived: bool
 
 
-class LinksWanted(_Notice, frozen=True):
-    """Every rank is to link to its partners on the direct route."""
-
-
-class Linked(_Notice, frozen=True):
-    """The sender has links to all of those."""
-
-
-class Switch(_Notice, frozen=True):
-    """Part of the sender's vote 0, for the direct route, or 1, for the ring again.
-
-    It has chosen a route for a tag's collectives only below this position.
-    """
-
-    vote: int
-    positions: dict[bytes, tuple[Base, int]]
-    is_last: bool
-
-
-class NoMoreSwitches(_Notice, frozen=True):
-    """The sender has cast so many of those votes, and will cast no other."""
-
-    votes: int
-
-
 class StatusQuery(_Notice, frozen=True):
     """What is each rank doing?"""
 
@@ -233,10 +208,6 @@ Notice: TypeAlias = (
     | Pull
     | Query
     | Answer
-    | LinksWanted
-    | Linked
-    | Switch
-    | NoMoreSwitches
     | StatusQuery
     | StatusAnswer
     | Relayed

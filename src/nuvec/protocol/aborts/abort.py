@@ -63,7 +63,7 @@ class Abort:
         self.weight = 0  # how many aborts it stood for, after the last `advance`
         self._outbox, self._relay, self._requests = outbox, relay, requests
         self._trimmer, self._departures = trimmer, departures
-        self._rounds = Rounds(relay.rank, relay.size, relay.has_lost)
+        self._rounds = Rounds(relay.rank, relay.size)
         self._spans: list[Span] = []  # of the round that is going on
         self._hit: dict[Block, None] = {}  # the blocks in them
         self._vote: Aborted | None = None  # this rank's latest

@@ -10,7 +10,6 @@
 """
 
 from collections import Counter, deque
-from collections.abc import Callable
 
 from nuvec.protocol.aborts import spans
 from nuvec.wire.notices import Aborted, Span
@@ -19,18 +18,18 @@ from nuvec.wire.notices import Aborted, Span
 class Rounds:
     """The other ranks' votes, in this rank's positions."""
 
-    __slots__ = ("_copies", "_is_lost", "_owed", "_rank", "_size", "queued", "votes")
+    __slots__ = ("_copies", "_owed", "_rank", "_size", "queued", "votes")
 
-    def __init__(self, rank: int, size: int, is_lost: Callable[[int], bool]) -> None:
+    def __init__(self, rank: int, size: int) -> None:
         self.votes: dict[int, Aborted] = {}  # each rank's latest in this round
         self.queued: dict[int, deque[Aborted]] = {}  # per rank, those not looked at yet
-        self._rank, self._size, self._is_lost = rank, size, is_lost
+        self._rank, self._size = rank, size
         self._owed: Counter[int] = Counter()  # per rank, votes less their direct copies
         self._copies: dict[int, Aborted] = {}  # per rank, the latest direct copy
 
     @property
     def is_idle(self) -> bool:
-        return not (self.votes or self.queued or any(map(self._copies_owed, self._owed)))
+        return not (self.votes or self.queued or any(self._owed.values()))
 
     def hear(self, rank: int, vote: Aborted) -> None:
         if vote.direct:
@@ -70,8 +69,5 @@ class Rounds:
 
     def is_over(self, ours: list[Span]) -> bool:
         return len(self.votes) == self._size - 1 and all(
-            self.agrees(rank, ours) and self._copies_owed(rank) <= 0 for rank in self.votes
+            self.agrees(rank, ours) and self._owed[rank] <= 0 for rank in self.votes
         )
-
-    def _copies_owed(self, rank: int) -> int:
-        return 0 if self._is_lost(rank) else self._owed[rank]

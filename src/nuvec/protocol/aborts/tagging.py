@@ -18,7 +18,6 @@ from nuvec.protocol.aborts.abort import Abort
 from nuvec.protocol.actions import Outbox, Pause
 from nuvec.protocol.calls.request_table import RequestTable
 from nuvec.protocol.calls.requests import ALL, Block, Request, Tag, label
-from nuvec.protocol.calls.routes import Routes
 from nuvec.protocol.calls.tag_map import TagMap
 from nuvec.protocol.calls.tags import TagState, TagTable
 from nuvec.protocol.calls.trimming import Trimmer
@@ -39,7 +38,6 @@ class Tagging:
         requests: RequestTable,
         trimmer: Trimmer,
         departures: Departures,
-        routes: Routes,
     ) -> None:
         self.aborts: OrderedDict[bytes, Abort] = OrderedDict()  # by tag id, the oldest first
         self.forgotten = TagMap()
@@ -47,7 +45,6 @@ class Tagging:
         self._weight = 0  # of all those aborts
         self._parts = outbox, relay, requests, trimmer, departures
         self._outbox, self._rank, self._tags, self._trimmer = outbox, relay.rank, table, trimmer
-        self._routes = routes
         self.in_round: set[bytes] = set()
 
     @property
@@ -118,7 +115,7 @@ class Tagging:
             self.review(abort.state)
 
     def review_all(self) -> None:
-        """Call when a rank has left, or a link is given up."""
+        """Call when a rank has left."""
         for abort in list(self.aborts.values()):
             self.review(abort.state)
 
@@ -133,7 +130,6 @@ class Tagging:
             if abort.is_over:
                 state.aborting = False
                 del self.aborts[state.id]
-            self._routes.release(state.topic)
             if self._weight > REMEMBERED:
                 self._forget_oldest()
         self._tags.tidy(state)

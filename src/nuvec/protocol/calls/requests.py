@@ -19,10 +19,6 @@ class Signature(Protocol):
     def call(self) -> bytes:
         """The call as every rank must make it, such as `all_sum float32[8]`."""
 
-    @property
-    def direct(self) -> object:
-        """True if it has a plan for the direct route."""
-
 
 class Request:
     """One collective, send or receive. Whoever makes it sets the first six fields."""

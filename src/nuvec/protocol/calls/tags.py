@@ -22,7 +22,7 @@ from nuvec.wire import frames
 class TagState:
     __slots__ = (
         "aborting", "block", "blocks", "count", "id", "index_origins", "mailboxes", "number",
-        "origin", "paused", "placed", "switches", "topic",
+        "origin", "paused", "placed", "topic",
     )  # fmt: skip
 
     def __init__(self, tag_id: bytes) -> None:
@@ -40,7 +40,6 @@ class TagState:
         self.mailboxes: dict[int, Mailbox] = {}  # by sender
         self.aborting = False  # an `Abort` is at work on it
         self.paused = False
-        self.switches: tuple[int, ...] = (0, 0)  # the positions at which its route changes
 
     @property
     def index(self) -> int:
@@ -112,8 +111,6 @@ class TagTable:
     def tidy(self, state: TagState) -> None:
         block = state.block
         if state.aborting or state.mailboxes or state is self.untagged:
-            return
-        if state.count < max(state.switches):
             return
         if block and (block.requests or (block.depth and not block.plain)):
             return

@@ -96,7 +96,7 @@ class Absences:
     # Ranks that cannot be linked
 
     def on_no_route(self, peer: int, cause: Cause, now: float) -> None:
-        if self._departures.causes or self._members[peer] not in self._outbox.needed:
+        if self._departures.causes:
             self._end_messages(peer, cause)
         elif self._life.is_listening:
             self.roll_call.hold(partial(self._end_messages, peer, cause), [peer], now)

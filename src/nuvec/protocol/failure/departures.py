@@ -64,7 +64,7 @@ class Departures:
             self.crashed.add(rank)
         if notice.linked is not None:
             self.final.add(rank)
-            if self._relay.rank not in notice.linked or self._relay.has_lost(rank):
+            if self._relay.rank not in notice.linked:
                 self.drained.add(rank)
 
     def _cause(self, rank: int, after: int | None) -> Cause:
