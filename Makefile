@@ -6,6 +6,7 @@ VENV ?= .venv
 MODEL ?= distilbert/distilgpt2
 RANKS ?= 2
 PORT ?= 8000
+SEEDS ?= 1000
 ARGS ?=
 
 # The tests start hundreds of processes, which would each compile nuvec again.
@@ -55,8 +56,9 @@ bench: $(VENV)-peers/ready ## time nuvec beside MLX, gloo, MPICH and bare C (ARG
 chaos: $(VENV)-test/ready ## kill, stop and cut ranks at random (ARGS=--help)
 	$(TEST) -m scripts.chaos $(ARGS)
 
-simulate: $(VENV)-test/ready ## the protocol under 100,000 seeded programs and faults (ARGS=--help)
+simulate: $(VENV)-test/ready ## seeded programs: the protocol under faults (ARGS=--help), and both engines (SEEDS=)
 	$(TEST) -m scripts.simulation $(ARGS)
+	$(TEST) -m pytest -q -n 3 tests/differential --seeds=$(SEEDS)
 
 fuzz: ## fuzz the C that reads frames; needs clang
 	scripts/fuzz $(ARGS)

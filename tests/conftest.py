@@ -15,6 +15,15 @@ from tests.support.forming import Ports
 from tests.support.homes import home_without_key
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--seeds",
+        type=lambda text: range(*map(int, text.split(":"))),
+        metavar="[FIRST:]END",
+        help="of the programs in tests/differential",
+    )
+
+
 def pytest_configure(config):
     stack = contextlib.ExitStack()
     stack.enter_context(home_without_key())
