@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -34,7 +36,8 @@ def load(group):
 
 
 @pytest.fixture(params=[(Service, count_ranks), (BatchService, load)], ids=["plain", "batch"])
-async def served(request, start):
+async def served(request, start, monkeypatch):
+    monkeypatch.setattr(member, "_FAREWELL_SECONDS", 0.1)
     job, (kind, code) = await start(3), request.param
 
     class Served:
@@ -143,3 +146,112 @@ async def test_workers_wait_while_rank_0_is_absent(served):
     async with served.service(0) as front:
         assert await ask(front) == [3]
     await asyncio.gather(served.workers[1], served.workers[2])
+
+
+@contextlib.asynccontextmanager
+async def constant_load(front, clients=4):
+    """Gives the sizes that the answers have had. No request may fail."""
+    sizes, is_over = [], False
+
+    async def client():
+        while not is_over:
+            sizes.extend(await ask(front, 3))
+
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(clients):
+            tasks.create_task(client())
+        yield sizes
+        is_over = True
+
+
+async def test_a_worker_leaves_and_returns_under_constant_load_and_no_request_fails(served):
+    async with served.service(0) as front, constant_load(front) as sizes:
+        for turn, rank in enumerate((2, 1)):
+            await until(lambda: sizes[-1:] == [3])
+            await served.services[rank].leave()
+            assert await served.workers[rank] is None
+            await until(lambda: sizes[-1] == 2)
+            served.work(rank)
+            await until(lambda: sizes[-1] == 3)
+            assert front.health().epoch == served.services[rank].health().epoch == 2 * turn + 2
+
+
+async def test_a_worker_that_leaves_waits_for_a_request_that_outlasts_drain_timeout(served, caplog):
+    async with served.service(0, drain_timeout=0) as front:
+        slow = front.stream(2 * MAX_UNREAD + 1)
+        assert await anext(slow) == 3
+        leaving = asyncio.create_task(served.services[1].leave())
+        await until(lambda: "until long requests have ended" in caplog.text)
+        assert await ask(front) == [3]
+        assert [size async for size in slow] == [3] * 2 * MAX_UNREAD
+        await leaving
+        assert await ask(front) == [2]
+
+
+async def test_if_too_few_would_be_left_only_the_worker_ends_and_the_service_says_why(served):
+    async with served.service(0) as front:
+        with pytest.raises(RuntimeError, match="only a worker can leave"):
+            await front.leave()
+        await served.services[1].leave()
+        assert await ask(front) == [2]
+        await served.services[2].leave()
+        with pytest.raises(UnavailableError, match=r"ranks \[2\] have left.* too few"):
+            await ask(front)
+        served.work(1)
+        await until(front.health)
+        assert await ask(front) == [2]
+
+
+def endless(group):
+    def step(batch):
+        size = int(nuvec.wait(group.all_sum(np.array(1))))
+        for sequence in batch:
+            sequence.state = (sequence.state or len(sequence.emitted)) + 1
+            sequence.emit((sequence.state, size))
+
+    return step
+
+
+@pytest.mark.parametrize("served", [(partial(BatchService, resume=True), endless)], indirect=True)
+async def test_one_stream_outlives_a_loss_two_leaves_and_three_returns(served):
+    async def read_until(wanted):
+        async for number, size in stream:
+            assert number == next(numbers)
+            if size == wanted:
+                return
+
+    numbers = itertools.count(1)
+    async with served.service(0) as front, contextlib.aclosing(front.stream()) as stream:
+        await read_until(3)
+        for rank in (2, 1, 2):
+            await (served.kill(rank) if rank == 1 else served.services[rank].leave())
+            await read_until(2)
+            served.work(rank)
+            await read_until(3)
+
+
+@pytest.mark.parametrize(("culprit", "resume"), [(0, False), (2, False), (1, True)])
+async def test_health_gives_the_real_cause_when_the_survivors_cannot_load(start, culprit, resume):
+    def too_large(group):
+        if group.size < 4 and group.rank == culprit:
+            raise MemoryError("it needs 9 GB")
+        nuvec.wait(group.barrier())
+        return endless(group)
+
+    job = await start(4)
+    services = [BatchService(too_large, resume=resume, connect=r.group) for r in job.job.ranks]
+    workers = [asyncio.create_task(each.work()) for each in services[1:]]
+    cause = f"load on rank {culprit} raised MemoryError: it needs 9 GB"
+    async with services[0] as front:
+        await anext(stream := front.stream())
+        testing.kill(job[3])
+        workers[-1].cancel()
+        await asyncio.wait([workers.pop()])
+        with pytest.raises(UnavailableError, match=cause if resume else "rank 3"):
+            async for _ in stream:
+                pass
+        await until(lambda: cause in (front.health().as_dict()["error"] or ""))
+        await until(lambda: "9 GB" in str(services[culprit].health().error))
+        workers.append(asyncio.create_task(services[3].work()))
+        await until(front.health)
+    await asyncio.gather(*workers)

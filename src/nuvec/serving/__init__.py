@@ -2,13 +2,14 @@
 
 NuvecError
 ├── OverloadedError       too many requests are running and waiting
+│   └── OverBudgetError   this one costs more than the whole budget
 ├── UnavailableError      a rank is missing or hangs, or the service is not running
-└── HandlerError          the handler or the step failed; .rank, where it did
+└── HandlerError          the handler or the step failed; .rank, and .type_name
 """
 
 from nuvec.serving.asgi import CancelOnDisconnect
 from nuvec.serving.base import ServiceHealth
-from nuvec.serving.errors import HandlerError, OverloadedError, UnavailableError
+from nuvec.serving.errors import HandlerError, OverBudgetError, OverloadedError, UnavailableError
 from nuvec.serving.sequence import Sequence
 from nuvec.serving.service import BatchService, Service
 from nuvec.serving.threads import run_sync
@@ -17,6 +18,7 @@ __all__ = [
     "BatchService",
     "CancelOnDisconnect",
     "HandlerError",
+    "OverBudgetError",
     "OverloadedError",
     "Sequence",
     "Service",

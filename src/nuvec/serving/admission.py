@@ -4,11 +4,14 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nuvec.serving.arguments import Arguments
-from nuvec.serving.errors import OverloadedError
+from nuvec.serving.errors import OverBudgetError, OverloadedError
+from nuvec.serving.packed import Packed
+
+MOST_FAILURES = 3
 
 
 class Ending(NamedTuple):
@@ -19,14 +22,19 @@ class Ending(NamedTuple):
 class Ticket:
     """What a caller shares with whatever runs its request. A thread may read the attributes."""
 
-    def __init__(self, number: int, streams: bool, arguments: Arguments) -> None:
-        self.number, self.streams, self.arguments = number, streams, arguments
+    def __init__(self, number: int, streams: bool, arguments: Packed, cost: float) -> None:
+        self.number, self.streams, self.arguments, self.cost = number, streams, arguments, cost
+        self.failures = 0  # of the group, while this was running
         self.context = contextvars.copy_context()
         self.has_ended = False
         self.items_read = 0
         self.on_end: Callable[[Ticket], None] | None = None  # set once it has been started
         self.on_read: Callable[[], object] | None = None  # the caller has asked for an item
         self._news: asyncio.Queue[Any] = asyncio.Queue()  # items, then the Ending
+        # Owned by the thread of a `BatchService`
+        self.items: list[Any] = []  # of a call, which gets them all at its end
+        self.items_sent = 0  # of a stream
+        self.emitted: list[Packed] = []  # with `resume`
 
     @property
     def unread(self) -> int:
@@ -54,7 +62,10 @@ class Ticket:
 
 
 class Admission:
-    """A request that has been started keeps its place until it is released or paused."""
+    """A request that has been started keeps its place until it is released or paused.
+
+    It keeps its share of the budget until it is released, since a paused one still has its state.
+    """
 
     def __init__(self, limit_name: str, max_running: int, max_waiting: int) -> None:
         self._limit_name, self.max_running = limit_name, max_running
@@ -67,6 +78,7 @@ class Admission:
         self.running: set[Ticket] = set()
         self.started: set[Ticket] = set()  # running, paused, or queued after a pause
         self._holds = False
+        self._budget, self._spent = math.inf, 0.0  # by those that have been started
         self.idle = asyncio.Event()
         self.idle.set()
 
@@ -79,18 +91,40 @@ class Admission:
         self._start, self._holds = start, False
         self._start_queued()
 
+    def set_budget(self, budget: float) -> None:
+        self._budget = budget
+        for ticket in [each for each in self.tickets if each.cost > budget]:
+            ticket.end(Ending(error=self._over_budget(ticket.cost)))
+
+    def start_over(self) -> None:
+        """The group has ended, and with it all state. What is left queues for the next."""
+        started, self.started, self._spent, self._start = self.started, set(), 0.0, None
+        for ticket in started:
+            ticket.on_end = ticket.on_read = None
+            self.queue(ticket)
+
+    def count_failure(self, make_error: Callable[[], Exception]) -> None:
+        """A request that has been in too many may be their cause, so it ends."""
+        self._start = None
+        for ticket in list(self.started):
+            ticket.failures += 1
+            if ticket.failures >= MOST_FAILURES:
+                ticket.end(Ending(error=make_error()))
+
     def hold(self, holds: bool) -> None:
         """While it holds, only requests that have been started before get a turn."""
         self._holds = holds
         self._start_queued()
 
-    def admit(self, streams: bool, arguments: Arguments) -> Ticket:
+    def admit(self, streams: bool, arguments: Packed, cost: float) -> Ticket:
+        if cost > self._budget:
+            raise self._over_budget(cost)
         if len(self.tickets) >= self._capacity:
             raise OverloadedError(
                 f"the service is full, with {len(self.running)} running and {self.waiting} "
                 f"waiting. Try again later, or raise {self._limit_name} or max_waiting."
             )
-        ticket = Ticket(next(self._numbers), streams, arguments)
+        ticket = Ticket(next(self._numbers), streams, arguments, cost)
         self.tickets.add(ticket)
         self.idle.clear()
         self.queue(ticket)
@@ -111,7 +145,9 @@ class Admission:
 
     def release(self, ticket: Ticket) -> None:
         self.tickets.discard(ticket)
-        self.started.discard(ticket)
+        if ticket in self.started:
+            self.started.remove(ticket)
+            self._spent = self._spent - ticket.cost if self.started else 0.0  # No rounding stays.
         self._queued.pop(ticket.number, None)
         if not self.tickets:
             self.idle.set()
@@ -128,11 +164,18 @@ class Admission:
             if not ticket.has_ended:
                 ticket.end(Ending(error=make_error()))
 
+    def _over_budget(self, cost: float) -> OverBudgetError:
+        return OverBudgetError(
+            f"this request costs {cost:,}, and the service's whole budget is {self._budget:,}"
+        )
+
     def _start_queued(self) -> None:
         while self._start and self._queued and len(self.running) < self.max_running:
             ticket = self._queued.get(self._turns[0])
-            if ticket and self._holds and ticket not in self.started:
-                return
+            if ticket and ticket not in self.started:
+                if self._holds or self._spent + ticket.cost > self._budget:
+                    return
+                self._spent += ticket.cost
             self._queued.pop(heapq.heappop(self._turns), None)
             if ticket:
                 self.running.add(ticket)

@@ -7,16 +7,16 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from nuvec import Health
 from nuvec.api import backends
 from nuvec.api.internal import Call, Pending, is_blocking, may_block, running_loop
 from nuvec.serving.admission import Admission, Ending, Ticket
-from nuvec.serving.arguments import Arguments
-from nuvec.serving.errors import UnavailableError, stalled
+from nuvec.serving.errors import UnavailableError, down, stalled
 from nuvec.serving.leader import Leader
 from nuvec.serving.member import Connect, Workload
+from nuvec.serving.packed import Packed
 from nuvec.serving.worker import Worker
 
 _NOT_RUNNING = (
@@ -34,6 +34,12 @@ class ServiceHealth(Health):
     draining: bool = False  # on rank 0: the service is ending or has ended, as after a `drain()`
     # In the latest group. With `min_size`, that may be fewer than the job has.
     ranks: int = field(default=0, compare=False)
+    epoch: int = field(default=0, compare=False)  # rises with each forming, and so each `load`
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data for a health route: `healthy`, and the fields, with `error` as text."""
+        error = None if self.error is None else str(self.error)
+        return {"healthy": bool(self), **vars(self), "error": error}
 
 
 class _Run(NamedTuple):
@@ -55,9 +61,9 @@ class BaseService:
     ) -> None:
         """`limit` is the name and the value of the setting for how many requests run at once."""
         check_callable("connect", connect, "an async function")
-        _check_number(*limit, numbers.Integral, least=1)
-        _check_number("max_waiting", max_waiting, numbers.Integral, least=0)
-        _check_number("drain_timeout", drain_timeout, numbers.Real, least=0)
+        check_number(*limit, "an integer", least=1)
+        check_number("max_waiting", max_waiting, "an integer")
+        check_number("drain_timeout", drain_timeout, "a number of seconds")
         self._make_workload, self._connect = make_workload, connect
         self._limits = *limit, max_waiting
         self._drain_timeout = drain_timeout
@@ -97,26 +103,26 @@ class BaseService:
         async with self:
             yield
 
-    async def _call(self, arguments: Arguments) -> Any:
-        ticket = self._admit(False, arguments)
+    async def _call(self, arguments: Packed, cost: float = 0) -> Any:
+        ticket = self._admit(False, arguments, cost)
         try:
             return (await ticket.next()).result
         finally:
             ticket.end(Ending())
 
-    async def _stream(self, arguments: Arguments) -> AsyncGenerator[Any, None]:
-        ticket = self._admit(True, arguments)
+    async def _stream(self, arguments: Packed, cost: float = 0) -> AsyncGenerator[Any, None]:
+        ticket = self._admit(True, arguments, cost)
         try:
             while not isinstance(item := await ticket.next(), Ending):
                 yield item
         finally:
             ticket.end(Ending())  # This must not wait, since the caller may be under a cancel.
 
-    def _admit(self, streams: bool, arguments: Arguments) -> Ticket:
+    def _admit(self, streams: bool, arguments: Packed, cost: float) -> Ticket:
         leader = self._leader()
         if error := leader.obstacle():
             raise error
-        return leader.admission.admit(streams, arguments)
+        return leader.admission.admit(streams, arguments, cost)
 
     def _leader(self) -> Leader:
         side = self._run and self._run.side
@@ -144,6 +150,20 @@ class BaseService:
             self._run = None
             run.ended.set_result(None)
 
+    @may_block
+    async def leave(self) -> None:
+        """End this worker's part in a job with `min_size`. No request fails, and the rest go on.
+
+        Without `resume`, it waits for the requests that have begun, however long they take. It
+        returns, and can be cancelled, as `drain` does. Raises `RuntimeError` on rank 0, and in a
+        job with no `min_size`.
+        """
+        if run := self._run:
+            if not isinstance(run.side, Worker):
+                raise RuntimeError("only a worker can leave. Rank 0 ends the service with drain().")
+            run.side.check_can_leave()
+            await _end(run, run.side.leave)
+
     # Any rank
 
     def health(self) -> ServiceHealth:
@@ -151,11 +171,13 @@ class BaseService:
         side = self._run and self._run.side
         if isinstance(side, Leader) and side.is_open:
             counts = len(side.admission.running), side.admission.waiting
-            return ServiceHealth(side.trouble(), *counts, side.is_draining, side.ranks)
+            return ServiceHealth(side.trouble(), *counts, side.is_draining, side.ranks, side.epoch)
         if isinstance(side, Worker) and side.member:
             group, stall = side.member.group, side.member.stall
             error = group.health().error or (stalled(stall.text) if stall else None)
-            return ServiceHealth(error, side.workload.running, ranks=group.size)
+            error = down(side.loss) if side.loss else error
+            running, epoch = side.workload.running, side.member.epoch
+            return ServiceHealth(error, running, ranks=group.size, epoch=epoch)
         return ServiceHealth(UnavailableError(_NOT_RUNNING))
 
     @may_block
@@ -166,21 +188,25 @@ class BaseService:
         cancelling only stops that wait. Inside a handler or a step, which the end has to wait for,
         it returns at once. While there is no group, it ends the service on this rank alone.
         """
-        if (run := self._run) is None:
-            return
-        is_inside = backends.request_view.get() is not None
-        if running_loop() is not run.loop:
-            run.loop.call_soon_threadsafe(run.side.drain)
-        elif is_blocking() and not is_inside:
-            raise RuntimeError("nuvec.wait would block the loop that has to drain. Use await here.")
-        else:
-            run.side.drain()
-        if not is_inside:
-            await Call(Pending(run.ended))
+        if run := self._run:
+            await _end(run, run.side.drain)
 
     def _check_unused(self) -> None:
         if self._run:
             raise RuntimeError("this service is running already; each rank needs one of its own")
+
+
+@may_block
+async def _end(run: _Run, begin: Callable[[], None]) -> None:
+    is_inside = backends.request_view.get() is not None
+    if running_loop() is not run.loop:
+        run.loop.call_soon_threadsafe(begin)
+    elif is_blocking() and not is_inside:
+        raise RuntimeError("nuvec.wait would block the loop that has to drain. Use await here.")
+    else:
+        begin()
+    if not is_inside:
+        await Call(Pending(run.ended))
 
 
 def check_callable(name: str, function: object, wanted: str) -> None:
@@ -188,9 +214,10 @@ def check_callable(name: str, function: object, wanted: str) -> None:
         raise TypeError(f"{name} must be {wanted}, not {type(function).__name__}")
 
 
-def _check_number(name: str, value: Any, kind: type, least: int) -> None:
+def check_number(name: str, value: Any, wanted: str = "a number", least: int = 0) -> float:
+    kind: Any = numbers.Integral if wanted == "an integer" else numbers.Real
     if isinstance(value, bool) or not isinstance(value, kind):
-        wanted = "an integer" if kind is numbers.Integral else "a number of seconds"
         raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
-    if not value >= least:  # type: ignore[operator]
+    if not value >= least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
+    return cast(float, value)

@@ -11,23 +11,18 @@ group, and that too costs only the batch.
 """
 
 import asyncio
-import contextvars
 import inspect
 import logging
 import math
-import threading
 import traceback
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import nuvec.mlx
 from nuvec import Group, MismatchError, NuvecError, wait
 from nuvec.api import backends
 from nuvec.api.internal import (
     Scope,
-    current_activity,
     has_native_calls,
     scope_of,
     start_closing,
@@ -35,64 +30,40 @@ from nuvec.api.internal import (
 )
 from nuvec.serving import failures
 from nuvec.serving.admission import Admission, Ticket
-from nuvec.serving.arguments import Arguments, unpack
 from nuvec.serving.blocks import Blocks, Look, State, Stopped, Watched
 from nuvec.serving.chain import LINEUPS, TAG, Chain
 from nuvec.serving.failures import CAUSE_SECONDS, Failure
+from nuvec.serving.loading import Loader
+from nuvec.serving.packed import Packed, unpack
 from nuvec.serving.scheduler import Lineup, Scheduler
 from nuvec.serving.sequence import Sequence, take_emitted
-from nuvec.serving.threads import OneThread
 from nuvec.serving.watch import LOAD
 
 logger = logging.getLogger("nuvec")
 
 Step = Callable[[list[Sequence]], object]
 Load = Callable[[Group], Step]
-T = TypeVar("T")
 
 
 class Model:
-    """A `Workload`. Its thread outlasts the groups, since libraries tie their state to one."""
+    """A `Workload`."""
 
-    def __init__(self, load: Load) -> None:
-        self._load = load
-        self._thread = OneThread("nuvec-model")
-        self._context = contextvars.copy_context()
+    def __init__(self, load: Load, resumes: bool, budget: Callable[[], float]) -> None:
+        self.resumes, self._budget = resumes, budget
+        self._loader = Loader(load)
         self._last: Batches | None = None
-        self._uses_mlx = False
 
     @property
     def running(self) -> int:
         return len(self._last.batch) if self._last else 0
 
     def runner_for(self, chain: Chain, admission: Admission | None) -> "Batches":
-        self._uses_mlx |= bool(self._last and has_native_calls(self._last.group))
-        scheduler = Scheduler(admission) if admission else None
-        self._last = Batches(self._call_load, chain, scheduler, self._submit)
+        self._last = Batches(self._loader, chain, admission, self.resumes, self._budget)
         return self._last
 
     async def aclose(self, seconds: float) -> None:
         self._last = None
-        # A cancel must not wait for a `load`, which can take minutes.
-        is_cancelled = (task := asyncio.current_task()) and task.cancelling()
-        if not await self._thread.aclose(0 if is_cancelled else seconds) and not is_cancelled:
-            logger.error("the service has ended, but its step or its load has not")
-
-    def _submit(self, work: Callable[[], Any]) -> Future[Any]:
-        return self._thread.submit(partial(self._context.run, work))
-
-    def _call_load(self, group: Group) -> Step:
-        backends.request_view.set(group)
-        if self._uses_mlx:  # A program under `python -m nuvec.mlx` does not do this by itself.
-            nuvec.mlx.init(group)
-        try:
-            step = self._load(group)
-        except StopIteration as error:  # A future cannot carry it.
-            raise RuntimeError("load raised StopIteration") from error
-        if not callable(step):
-            raise TypeError(f"load must return the step function, not {type(step).__name__}")
-        check_blocking("the step", step)
-        return step
+        await self._loader.aclose(seconds)
 
 
 class _Step(Blocks):
@@ -117,14 +88,17 @@ class Batches:
 
     def __init__(
         self,
-        load: Load,
+        loader: Loader,
         chain: Chain,
-        scheduler: Scheduler | None,
-        submit: Callable[[Callable[[], Any]], Future[Any]],
+        admission: Admission | None,
+        resumes: bool,
+        budget: Callable[[], float],
     ) -> None:
-        self.group, self._chain = chain.group, chain
-        self._load, self._scheduler, self._submit = load, scheduler, submit
-        self._blocking = tagger_of(chain.group).blocking
+        self.group, self._chain, self._loader = chain.group, chain, loader
+        self._admission, self._budget = admission, budget
+        self._scheduler = Scheduler(admission, resumes) if admission else None
+        self._keeps_items = resumes and admission is not None
+        tagger_of(chain.group)
         # Owned by the loop
         self._is_forming_again = self._is_halted = False
         self._loop = asyncio.get_running_loop()
@@ -133,6 +107,7 @@ class Batches:
         self._last_recovered = -1  # the number of a step
         self._has_any_strayed = False
         self._loaded: Step | None = None  # until the thread has it
+        self._new_budget = math.inf
         # Owned by the thread. The loop reads the first three.
         self._loading = Watched(scope_of(chain.group))
         self._current: _Step | None = None
@@ -148,18 +123,20 @@ class Batches:
         return self._is_forming_again or isinstance(self.group.health().error, MismatchError)
 
     async def load(self) -> None:
-        try:
-            self._loaded = await asyncio.wrap_future(self._submit(self._run_load))
-        except Exception as error:
-            if failures.is_consequence(error) and (loss := self.group.health().error):
-                raise loss from error
-            raise
-        self._loading.state = State.RETURNED
+        step = await self._loader.load(self.group, self._loading)
+        if not callable(step):
+            raise TypeError(f"load must return the step function, not {type(step).__name__}")
+        check_blocking("the step", step)
+        self._loaded = step
+        if self._admission:
+            self._new_budget = await asyncio.wrap_future(self._loader.submit(self._budget))
 
     def begin(self) -> None:
         step, self._loaded = self._loaded, None
         assert step is not None
-        self._submit(partial(self._run, step))
+        if self._admission:
+            self._admission.set_budget(self._new_budget)
+        self._loader.submit(partial(self._run, step))
 
     def start(self, ticket: Ticket) -> None:
         assert self._scheduler is not None
@@ -245,19 +222,6 @@ class Batches:
             self._has_strayed = True
             self._loop.call_soon_threadsafe(self.on_message, ["strayed"])
 
-    def _call(self, activity: Watched, function: Callable[[Any], T], argument: object) -> T:
-        current_activity.set(activity)
-        activity.thread = threading.get_ident()
-        self._blocking[self] = activity
-        try:
-            return function(argument)
-        finally:
-            del self._blocking[self]
-            current_activity.set(None)
-
-    def _run_load(self) -> Step:
-        return self._call(self._loading, self._load, self.group)
-
     def _run(self, step: Step) -> None:
         try:
             self._run_steps(step)
@@ -273,7 +237,7 @@ class Batches:
     def _run_steps(self, step: Step) -> None:
         changes = True
         while True:
-            joining: dict[int, Arguments] = {}
+            joining: dict[int, list[Packed]] = {}
             while changes:
                 if (lineup := self._next_lineup()) is None:
                     return
@@ -293,13 +257,17 @@ class Batches:
         if self._scheduler:
             if (lineup := self._scheduler.next_lineup()) is None:
                 return None
-            joining = [(n, each.data, each.libraries) for n, each in lineup.joining.items()]
+            joining = [
+                (number, [(each.data, each.libraries) for each in packed])
+                for number, packed in lineup.joining.items()
+            ]
             message = lineup.batch, lineup.paused, joining
         else:
             message = batch, paused, joining = wait(self._chain.next_order(LINEUPS))
-            lineup = Lineup(batch, paused, {n: Arguments(*rest) for n, *rest in joining})
+            joined = {number: [Packed(*each) for each in packed] for number, packed in joining}
+            lineup = Lineup(batch, paused, joined)
         self._chain.down(message, LINEUPS)
-        self._sequences |= {number: Sequence(number, (), {}) for number in lineup.joining}
+        self._sequences |= {n: Sequence(n, self._keeps_items) for n in lineup.joining}
         self._keep_only(lineup.batch + lineup.paused)
         self.batch = [self._sequences[number] for number in lineup.batch]
         return lineup
@@ -308,15 +276,16 @@ class Batches:
         for number in self._sequences.keys() - set(numbers):
             self._sequences.pop(number).state = None
 
-    def _take_step(self, step: Step, blocks: Blocks, joining: dict[int, Arguments]) -> bool:
+    def _take_step(self, step: Step, blocks: Blocks, joining: dict[int, list[Packed]]) -> bool:
         """Returns whether a line-up follows."""
         scheduler = self._scheduler
         backends.request_view.set(blocks.view)
-        for number, arguments in joining.items():
+        for number, (arguments, *emitted) in joining.items():
             sequence = self._sequences[number]
             args, sequence.kwargs = wait(unpack(arguments, blocks.view))
             sequence.args = tuple(args)
-        self._call(blocks, step, list(self.batch))
+            sequence.emitted = [wait(unpack(each, blocks.view)) for each in emitted]
+        blocks.call(step, list(self.batch))
         changes = wait(blocks.close(bool(scheduler and scheduler.will_change(self.batch))))
         if scheduler:
             scheduler.on_step(self.batch)

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import enum
 import math
-from typing import NamedTuple
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,8 +23,12 @@ from nuvec.api.internal import (
     message_balance,
     scope_of,
     splits_of,
+    tagger_of,
 )
+from nuvec.serving.awaits import ends_of
 from nuvec.serving.failures import ReturnedEarly
+
+T = TypeVar("T")
 
 _NO_BALANCE = np.iinfo(np.int64).min
 
@@ -58,9 +64,23 @@ class Look(NamedTuple):
 class Watched(Activity):
     state = State.BUSY  # never `BLOCKED`, which only a look can tell
     thread = 0  # the one that runs its code, if that is blocking
+    task: asyncio.Task[Any] | None = None  # while its code runs, if that is async
+
+    def call(self, function: Callable[[Any], T], argument: object) -> T:
+        """Run blocking code as this activity, in this thread."""
+        blocking = tagger_of(Group(self.scope)).blocking
+        current_activity.set(self)
+        self.thread, blocking[self] = threading.get_ident(), self
+        try:
+            return function(argument)
+        finally:
+            del blocking[self]
+            current_activity.set(None)
 
     def holding(self, calls: Calls) -> list[object] | None:
         """The sleepers that its own code cannot get past, or `None` if that is known to be busy."""
+        if self.task:
+            return [*ends_of(self.task, calls.awaited), *calls.awaited.keys() & {NATIVE}]
         return [each for each in (self.thread, NATIVE) if each in calls.awaited]
 
     def look(self, with_native: bool = True) -> Look:

@@ -4,8 +4,8 @@ Each rank passes them on to the next, so neighbours are enough, and an idle rank
 receive. A new group has new links, so nothing of an old one can turn up under these tags.
 
 order     ("regroup",), ("stop", number), and those of `requests.py` and `watch.py`
-report    ("drain",), ("failed", number, failure), ("strayed",), ("stranded", number, failure), and
-          those of `requests.py` and `watch.py`
+report    ("drain",), ("leave", rank), ("failed", number, failure), ("strayed",),
+          ("stranded", number, failure), and those of `requests.py` and `watch.py`
 either    ("exit", seconds). It goes both ways round the ring, to get past a rank that is blocked
 line-up   see `batches.py`. A thread reads these, so they have a tag of their own
 """
@@ -13,6 +13,8 @@ line-up   see `batches.py`. A thread reads these, so they have a tag of their ow
 import math
 from collections.abc import Coroutine
 from typing import Any
+
+import numpy as np
 
 from nuvec import Group
 from nuvec.api.internal import leave_out_of_stats
@@ -31,9 +33,9 @@ class Chain:
         # The time that a rank is idle would hide which rank the others wait for.
         leave_out_of_stats(group, TAG, LINEUPS)
 
-    async def meet(self) -> None:
-        """Return once every rank is ready to serve. `watch.py` bounds this wait."""
-        await self.group.barrier(tag=TAG, timeout=math.inf)
+    async def meet(self, epoch: int) -> int:
+        """The highest epoch, once every rank is ready to serve. `watch.py` bounds this wait."""
+        return int(await self.group.all_max(np.array(epoch), tag=TAG, timeout=math.inf))
 
     def down(self, order: object, tag: str = TAG) -> None:
         if not self.is_last:

@@ -22,6 +22,7 @@ class Failure(NamedTuple):
     summary: str
     trace: str = ""
     is_timeout: bool = False
+    type_name: str = ""  # of what was raised
 
     @classmethod
     def found(cls, rank: int, summary: str) -> "Failure":
@@ -35,8 +36,9 @@ class ReturnedEarly(Exception):
 
 def describe(error: BaseException, rank: int) -> Failure:
     if isinstance(error, ReturnedEarly):
-        summary = RETURNED_EARLY
+        summary, type_name = RETURNED_EARLY, ""
     else:
+        type_name = _sendable(type(error).__name__)
         summary = f"raised {''.join(traceback.format_exception_only(error)).strip()}"
     trace = "".join(traceback.format_exception(error))
     return Failure(
@@ -46,6 +48,7 @@ def describe(error: BaseException, rank: int) -> Failure:
         _sendable(summary[:_MAX_TEXT]),
         _sendable(trace[-_MAX_TEXT:]),
         isinstance(error, GroupTimeoutError),
+        type_name,
     )
 
 
@@ -65,11 +68,19 @@ def is_consequence(error: BaseException | None, depth: int = 16) -> bool:
 def to_error(what: str, failures: Iterable[Failure], own: BaseException | None) -> HandlerError:
     """The likeliest cause, for rank 0's caller. `what` failed, and raised `own` on rank 0."""
     first = min(failures)
-    error = HandlerError(f"{what} on rank {first.rank} {first.summary}", first.rank)
+    text = f"{what} on rank {first.rank} {first.summary}"
+    error = HandlerError(text, first.rank, first.type_name or None)
     if first.trace:
         error.add_note(f"On rank {first.rank}:\n{first.trace.rstrip()}")
     error.__cause__ = own if first.rank == 0 else None
     return error
+
+
+def cause_of_outage(known: Exception | None, latest: Exception) -> Exception:
+    """The later error, unless it only follows from the earlier one."""
+    still_missing = isinstance(latest, GroupTimeoutError) and isinstance(known, PeerLostError)
+    is_echo = isinstance(known, HandlerError) and is_consequence(latest)
+    return known if known and (still_missing or is_echo) else latest
 
 
 def _sendable(text: str) -> str:

@@ -1,14 +1,14 @@
-"""What a service does in a job with `min_size`, where ranks wait to join a group that works.
+"""What a service does in a job with `min_size`, where ranks ask to join or leave a working group.
 
-To let them in, every rank closes the group and connects again, so that any `connect` will do.
+For either, every rank closes the group and connects again, so that any `connect` will do.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
-from nuvec import Group
+from nuvec import Group, PeerLostError
 from nuvec.api.internal import heals, session_of
 from nuvec.serving.admission import Admission
 
@@ -39,24 +39,47 @@ async def stand_by(group: Group) -> None:
         await _until(group, lambda: bool(group.joining or (healing and healing.member.closed)))
 
 
-async def make_way(group: Group, admission: Admission, patience: float) -> bool:
-    """On rank 0: true once a rank waits to join and no request is under way, false on a failure.
+def shortage(group: Group, leaving: Collection[int]) -> PeerLostError | None:
+    """Why no group can form once these ranks have left, if none can."""
+    healing = session_of(group).healing
+    assert healing is not None
+    rest, job = group.size + len(group.joining) - len(leaving), healing.member
+    if rest >= (job.options.min_size or 0) and 2 * rest >= job.setup.size:
+        return None
+    ranks = sorted(group.members[rank] for rank in leaving)
+    return PeerLostError(f"ranks {ranks} have left, and the {rest} that remain are too few", ranks)
+
+
+def leave_the_job(group: Group) -> None:
+    """After closing a group. The others would wait `form_timeout` for this rank to form again."""
+    if healing := session_of(group).healing:
+        healing.halt()
+
+
+async def make_way(
+    group: Group, leaving: Collection[int], admission: Admission, patience: float, resumes: bool
+) -> bool:
+    """On rank 0: true once a rank waits to join or leave and no request minds, false on a failure.
 
     New requests are held back for at most `patience` seconds at a time. The next hold comes only
     when the requests that outlasted one have ended, so a stalled stream cannot stop the service.
     """
-    if not heals(group):
-        return False
-    while await _until(group, lambda: bool(group.joining)):
+
+    def is_wanted() -> bool:
+        return bool(group.joining or leaving)
+
+    while heals(group) and await _until(group, is_wanted):
+        if resumes:
+            return True
         admission.hold(True)
         try:
             async with asyncio.timeout(patience):
-                await _until(group, lambda: not (admission.started and group.joining))
-            if group.joining:
+                works = await _until(group, lambda: not (admission.started and is_wanted()))
+            if works and is_wanted():
                 return True
         except TimeoutError:
-            logger.warning("ranks %s wait to join until long requests have ended", group.joining)
-        slow = set(admission.started if group.joining else ())
+            logger.warning("ranks wait to join or leave until long requests have ended")
+        slow = set(admission.started if is_wanted() else ())
         if group.health():
             admission.hold(False)
         await _until(group, partial(admission.started.isdisjoint, slow))

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from nuvec import PeerLostError
-from nuvec.serving import healing
-from nuvec.serving.admission import Admission
+from nuvec import GroupTimeoutError, PeerLostError
+from nuvec.api.internal import heals
+from nuvec.serving import failures, healing
+from nuvec.serving.admission import MOST_FAILURES, Admission
 from nuvec.serving.errors import UnavailableError, down, stalled
 from nuvec.serving.member import GRACE_SECONDS, Connect, Joiner, Member, Workload
 from nuvec.serving.watch import Stall, patience_of
@@ -33,8 +34,10 @@ class Leader:
         self._drain_timeout, self._on_ended = drain_timeout, on_ended
         self._joiner = Joiner(connect, workload, admission, self)
         self._member: Member | None = None  # while a group is formed and ready
-        self.ranks = 0  # in the latest group
+        self.ranks = self.epoch = 0  # of the latest group
         self._loss: Exception | None = None  # closing the failed group would hide its error
+        self._is_down = False  # requests are refused because of that
+        self._attempts_left = 0  # to form again, for which requests still wait
         self._due_at = math.inf  # when the next group should be ready, if no rank is missing
         self.is_draining = self._is_cut_short = False
         self._deadline = math.inf  # of draining, on the loop's clock
@@ -68,12 +71,10 @@ class Leader:
         """Why a new request is refused."""
         if self.is_draining:
             return UnavailableError("the service is shutting down")
-        cause = self._loss
-        if (member := self._member) and not member.runner.needs_new_group:
-            cause = member.group.health().error
-        if not cause and (stall := self._stall) and stall.refuses:
-            return stalled(stall.text)
-        return down(cause) if cause else None
+        may_refuse = self._is_down or (self._member and not self._workload.resumes)
+        if may_refuse and (cause := self._cause):
+            return down(cause)
+        return stalled(stall.text) if (stall := self._stall) and stall.refuses else None
 
     def trouble(self) -> UnavailableError | None:
         """That, or why a new request may never be answered."""
@@ -81,7 +82,7 @@ class Leader:
             return stalled(stall.text)
         if not self._loss and time.monotonic() > self._due_at:
             return UnavailableError("the ranks are still connecting or loading again")
-        return self.obstacle()
+        return self.obstacle() or (down(cause) if (cause := self._cause) else None)
 
     def drain(self) -> None:
         """Refuse new requests, and end once the others have finished."""
@@ -112,6 +113,12 @@ class Leader:
             await asyncio.shield(self._closing)
 
     @property
+    def _cause(self) -> Exception | None:
+        if (member := self._member) and not member.runner.needs_new_group:
+            return member.group.health().error
+        return self._loss
+
+    @property
     def _stall(self) -> Stall | None:
         member = self._joiner.latest
         return stall if member and (stall := member.stall) and member.group.health() else None
@@ -128,33 +135,58 @@ class Leader:
             self._patience.reschedule(self._deadline)
 
     def _serve_on(self, member: Member) -> None:
-        self._member, self._loss, self.ranks = member, None, member.group.size
-        self._due_at = math.inf
+        self._member, self.ranks, self.epoch = member, member.group.size, member.epoch
+        self._loss, self._is_down, self._due_at = None, False, math.inf
+        # With no `min_size`, a rank that is lost must first be started again.
+        self._attempts_left = MOST_FAILURES if self._workload.resumes or heals(member.group) else 1
         self._changed.set()
         self.admission.start_with(member.runner.start)
 
     async def _keep_formed(self) -> None:
         while member := self._member:
-            if await healing.make_way(member.group, self.admission, self._drain_timeout):
-                logger.warning("the service lets in ranks %s", member.group.joining)
+            group, leaving, resumes = member.group, member.leaving, self._workload.resumes
+            if await healing.make_way(group, leaving, self.admission, self._drain_timeout, resumes):
+                gone = [group.members[rank] for rank in leaving]
+                logger.warning("the service lets ranks %s in, and %s go", list(group.joining), gone)
                 member.chain.down(["regroup"])
+                if shortage := healing.shortage(group, leaving):
+                    self._on_loss(shortage)
             else:
-                loss = await member.group.wait_failed()
+                loss = await group.wait_failed()
                 if not member.runner.needs_new_group:
-                    logger.warning("the service is down: %s", loss)
-                    self._go_down(loss)
+                    self._on_loss(loss)
                 elif (stall := member.stall) and stall.refuses:
                     self._go_down(stalled(stall.text))
             member.runner.halt()
-            self._member, self._due_at = None, time.monotonic() + patience_of(member.group)
+            self.admission.start_over()
+            self._member, self._due_at = None, time.monotonic() + patience_of(group)
             await member.aclose()
-            self._serve_on(await self._joiner.rejoin(self._go_down))
+            self._serve_on(await self._joiner.rejoin(self._on_failed_attempt))
             logger.warning("the service is up again")
 
-    def _go_down(self, loss: Exception) -> None:
-        self._loss = self._loss or loss
+    def _on_loss(self, loss: Exception) -> None:
+        logger.warning("the service is down: %s", loss)
+        if not self._workload.resumes:
+            return self._go_down(loss)
+        self._note(loss)
+        text = f"this request has been in {MOST_FAILURES} failures of the group. The last: {loss}"
+        self.admission.count_failure(partial(UnavailableError, text))
+
+    def _on_failed_attempt(self, error: Exception) -> None:
+        self._attempts_left -= 1
+        if self._attempts_left > 0 and not isinstance(error, GroupTimeoutError):
+            return self._note(error)
+        self._go_down(error)
+
+    def _note(self, loss: Exception) -> None:
+        self._loss = failures.cause_of_outage(self._loss, loss)
         self._changed.set()
-        self.admission.fail_all(partial(down, loss))
+
+    def _go_down(self, loss: Exception) -> None:
+        self._note(loss)
+        assert self._loss is not None
+        self._is_down = True
+        self.admission.fail_all(partial(down, self._loss))
 
     def _cut_short(self) -> None:
         self._is_cut_short = True

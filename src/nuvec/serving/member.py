@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import traceback
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Protocol
 
@@ -19,6 +20,7 @@ from nuvec.serving import failures, healing
 from nuvec.serving.admission import Admission, Ticket
 from nuvec.serving.blocks import Look
 from nuvec.serving.chain import Chain
+from nuvec.serving.errors import HandlerError
 from nuvec.serving.failures import Failure
 from nuvec.serving.watch import LOAD, Activities, Stall, Watch, find_stranded, patience_of
 
@@ -63,6 +65,8 @@ class Runner(Activities, Protocol):
 class Workload(Protocol):
     """What outlasts the groups, for one run of a service."""
 
+    resumes: bool  # its requests outlive a group
+
     @property
     def running(self) -> int:
         """The requests that this rank is working on."""
@@ -86,6 +90,8 @@ class Member:
     """It passes on orders and reports from the start, so that a `load` is watched too."""
 
     def __init__(self, chain: Chain, runner: Runner, side: Side, is_first: bool) -> None:
+        self.epoch = 0  # once it is ready
+        self.leaving: set[int] = set()  # on rank 0: the ranks that have asked to
         self.chain, self.group, self.runner = chain, chain.group, runner
         self.kind, self.places = runner.kind, runner.places
         self._side, self._is_first, self._is_ready = side, is_first, False
@@ -114,17 +120,20 @@ class Member:
     def look(self, number: int) -> Look:
         return self.runner.look(number)
 
-    async def prepare(self) -> None:
+    async def prepare(self, epoch: int) -> None:
         """Return once every rank is ready to serve, or rank 0 has ended the service."""
-        loading = asyncio.create_task(self._load(), name="nuvec.serving")
+        loading = asyncio.create_task(self._load(epoch), name="nuvec.serving")
         failure = asyncio.ensure_future(self.group.wait_failed())
         try:
             ends: list[asyncio.Future[Any]] = [loading, self._failed_load, self.last_order]
             await asyncio.wait([*ends, failure], return_when=asyncio.FIRST_COMPLETED)
+            if loading.done() and (error := loading.exception()) and self.group.health():
+                self._on_report(["stranded", LOAD, failures.describe(error, self.group.rank)])
+                if self.group.rank:  # If it left now, rank 0 might learn only that.
+                    await asyncio.wait([failure], timeout=GRACE_SECONDS)
+                    raise error
             if self._failed_load.done():
-                if self._is_first:  # Rank 0 raises this, and will not connect again.
-                    self.chain.both_ways(["exit", GRACE_SECONDS])
-                raise failures.to_error("load", [self._failed_load.result()], None)
+                raise await self._why_not_loaded(loading)
             if self.group.rank and not self.group.health():
                 # Rank 0's goodbye may have overtaken its order to end.
                 await asyncio.wait([self.last_order], timeout=GRACE_SECONDS)
@@ -156,9 +165,22 @@ class Member:
             if timer:
                 timer.cancel()
 
-    async def _load(self) -> None:
+    async def _load(self, epoch: int) -> None:
         await self.runner.load()
-        await self.chain.meet()
+        self.epoch = await self.chain.meet(max(epoch, self.group.epoch))
+
+    async def _why_not_loaded(self, loading: asyncio.Task[None]) -> BaseException:
+        """On rank 0. At the start, its own error is raised as it is, if it has the same."""
+        found = self._failed_load.result()
+        if self._is_first and found.type_name:
+            start_closing(self.group)
+            await asyncio.wait([loading], timeout=patience_of(self.group))
+        elif self._is_first:  # Rank 0 raises this, and will not connect again.
+            self.chain.both_ways(["exit", GRACE_SECONDS])
+        own = loading.exception() if loading.done() else None
+        if own and self._is_first and type(own).__name__ == found.type_name:
+            return own
+        return failures.to_error("load", [found], own)
 
     async def _follow(self) -> None:
         try:
@@ -196,8 +218,10 @@ class Member:
                 self._exit(report)
             case ["drain"]:
                 self._side.on_drain()
-            case ["seen" | "stranded", *_] if self.group.rank:
+            case ["seen" | "stranded" | "leave", *_] if self.group.rank:
                 self.chain.up(*report)
+            case ["leave", rank]:
+                self.leaving.add(rank)
             case ["seen", rank, looks]:
                 self._watch.on_seen(rank, looks)
             case ["stranded", number, failure]:
@@ -253,6 +277,7 @@ class Joiner:
         self._connect, self._workload = connect, workload
         self._admission, self._side = admission, side
         self.latest: Member | None = None  # It may be loading still, or have ended.
+        self.epoch = -1  # of the latest that was ready
 
     async def join(self, is_first: bool = True) -> Member:
         """Returns once every rank is ready to serve, or rank 0 has ended the service."""
@@ -273,13 +298,14 @@ class Joiner:
             raise
         member = self.latest = Member(chain, runner, self._side, is_first)
         try:
-            await member.prepare()
+            await member.prepare(self.epoch + 1)
         except BaseException:
             await member.aclose()
             raise
+        self.epoch = max(self.epoch, member.epoch)
         return member
 
-    async def rejoin(self, on_failure: Callable[[Exception], object] = id) -> Member:
+    async def rejoin(self, on_failure: Callable[[Exception], object]) -> Member:
         """`join`, until it works: whatever is wrong, it was right once, and someone may mend it."""
         pause = _FIRST_PAUSE
         while True:
@@ -289,8 +315,10 @@ class Joiner:
             except Exception as error:
                 if isinstance(error, JobEnded) and self._admission is None:
                     raise
-                unforeseen = not isinstance(error, NuvecError)
+                unforeseen = not isinstance(error, NuvecError) or isinstance(error, HandlerError)
                 logger.warning("the service is still down: %s", error, exc_info=unforeseen)
+                for each in filter(None, (error, error.__cause__)):
+                    traceback.clear_frames(each.__traceback__)  # They may hold half a model.
                 on_failure(error)
                 waited = isinstance(error, GroupTimeoutError)
             pause = _FIRST_PAUSE if waited else min(2 * pause, _LONGEST_PAUSE)

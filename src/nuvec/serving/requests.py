@@ -22,25 +22,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import nuvec.mlx
 from nuvec import Group
 from nuvec.api import backends
 from nuvec.api.internal import (
     current_activity,
-    has_native_calls,
-    in_own_thread,
     is_askew,
+    scope_of,
     start_closing,
     tagger_of,
 )
 from nuvec.serving import failures, threads
 from nuvec.serving.admission import Admission, Ending, Ticket
-from nuvec.serving.arguments import Arguments, unpack
 from nuvec.serving.awaits import waiter_of
-from nuvec.serving.blocks import Look, State, Stopped, settle
+from nuvec.serving.blocks import Look, State, Stopped, Watched, settle
 from nuvec.serving.chain import TAG, Chain
 from nuvec.serving.errors import down
 from nuvec.serving.failures import CAUSE_SECONDS, Failure
+from nuvec.serving.loading import Loader
+from nuvec.serving.packed import Packed, unpack
 from nuvec.serving.watch import LOAD
 
 logger = logging.getLogger("nuvec")
@@ -72,11 +71,11 @@ class _Part:
 class Handlers:
     """A `Workload`."""
 
-    def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+    resumes = False
+
+    def __init__(self, handler: Handler, load: Callable[[Group], object] | None) -> None:
+        self._handler, self._loader = handler, Loader(load)
         self._tasks: Tasks = {}  # which may outlast their group
-        self._group: Group | None = None  # the latest
-        self._uses_mlx = False
         threads.keep_requests_in_executors(asyncio.get_running_loop())
 
     @property
@@ -84,9 +83,7 @@ class Handlers:
         return len(self._tasks)
 
     def runner_for(self, chain: Chain, admission: Admission | None) -> "Requests":
-        self._uses_mlx |= bool(self._group and has_native_calls(self._group))
-        self._group = chain.group
-        return Requests(self._handler, chain, admission, self._tasks, self._uses_mlx)
+        return Requests(self._handler, chain, admission, self._tasks, self._loader)
 
     async def aclose(self, seconds: float) -> None:
         try:
@@ -97,6 +94,7 @@ class Handlers:
                 logger.error("the service has ended, but the handler of %s not", task.get_name())
                 for thread in list(request.threads):
                     thread.cancel()
+            await self._loader.aclose(seconds)
 
 
 class Requests:
@@ -111,19 +109,18 @@ class Requests:
         chain: Chain,
         admission: Admission | None,
         tasks: Tasks,
-        uses_mlx: bool,
+        loader: Loader,
     ) -> None:
         self._handler, self._chain, self._group = handler, chain, chain.group
         self._admission, self._tasks = admission, tasks
-        self._uses_mlx, self._outside = uses_mlx, tagger_of(chain.group).outside
+        self._loader, self._loading = loader, Watched(scope_of(chain.group))
+        self._outside = tagger_of(chain.group).outside
         self._parts: dict[int, _Part] = {}
         self._settling: set[asyncio.Task[None]] = set()
         self.places = admission.max_running if admission else 0
 
     async def load(self) -> None:
-        if self._uses_mlx:  # A program under `python -m nuvec.mlx` does not do this by itself.
-            init = partial(nuvec.mlx.init, self._group)
-            await asyncio.wrap_future(in_own_thread(init, "nuvec-run-sync"))
+        await self._loader.load(self._group, self._loading)
 
     def begin(self) -> None: ...
 
@@ -137,7 +134,7 @@ class Requests:
     def on_message(self, message: list[Any]) -> None:
         match message:
             case ["start", number, streams, data, libraries]:
-                self._take_part(number, streams, Arguments(data, libraries), None)
+                self._take_part(number, streams, Packed(data, libraries), None)
             case ["failed", number, failure]:
                 self._report(number, Failure(*failure))
             case ["stop", number]:
@@ -156,8 +153,10 @@ class Requests:
         return self._parts.keys()
 
     def look(self, number: int) -> Look:
+        if number == LOAD:
+            return self._loading.look()
         if not ((part := self._parts.get(number)) and part.task):
-            return Look(State.RETURNED if number == LOAD else State.FAILED)
+            return Look(State.FAILED)
         threads.make_room(part.blocks, self._tasks.values())
         look = part.blocks.look(with_native=len(self._tasks) == 1)
         # A handler that has woken is not blocked, though a task of its waits in a call.
@@ -196,7 +195,7 @@ class Requests:
                 self._admission.release(part.ticket)
 
     def _take_part(
-        self, number: int, streams: bool, arguments: Arguments, ticket: Ticket | None
+        self, number: int, streams: bool, arguments: Packed, ticket: Ticket | None
     ) -> None:
         tag = f"{TAG}/{number}"
         part = self._parts[number] = _Part(number, threads.Request(self._group, tag), ticket)
@@ -204,7 +203,7 @@ class Requests:
         task.add_done_callback(partial(self._on_done, part))
         self._tasks[task] = part.blocks
 
-    async def _run(self, part: _Part, streams: bool, arguments: Arguments) -> None:
+    async def _run(self, part: _Part, streams: bool, arguments: Packed) -> None:
         view = part.blocks.view
         backends.request_view.set(view)
         current_activity.set(part.blocks)

@@ -7,13 +7,12 @@ come or it has ended. The thread reads the inbox between steps, and answers with
 import asyncio
 import queue
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from nuvec.serving.admission import Admission, Ending, Ticket
-from nuvec.serving.arguments import Arguments
 from nuvec.serving.errors import UnavailableError
+from nuvec.serving.packed import Packed
 from nuvec.serving.sequence import Sequence, count_emitted, is_finished, take_emitted
 
 MAX_UNREAD = 1024
@@ -26,24 +25,18 @@ class Lineup(NamedTuple):
 
     batch: list[int]
     paused: list[int]
-    joining: dict[int, Arguments]
-
-
-@dataclass(slots=True)
-class _Entry:
-    ticket: Ticket
-    items: list[Any] = field(default_factory=list)  # of a call, which gets them all at its end
-    items_sent: int = 0  # of a stream
+    joining: dict[int, list[Packed]]  # the arguments, then the items emitted so far
 
 
 class Scheduler:
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, resumes: bool) -> None:
+        self._resumes = resumes
         self._admission, self._loop = admission, asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._is_halted = False  # owned by the loop
         # Owned by the thread. The loop reads them only while a step is stuck.
-        self._batch: dict[int, _Entry] = {}
-        self._paused: dict[int, _Entry] = {}
+        self._batch: dict[int, Ticket] = {}
+        self._paused: dict[int, Ticket] = {}
         self._pausing: set[int] = set()  # after this step
         self._has_changed = False
 
@@ -62,15 +55,12 @@ class Scheduler:
         self._fail([each for each in self._admission.running if each.number in numbers], make_error)
 
     def fail_stuck_step(self, make_error: Callable[[], Exception]) -> None:
-        """The group is about to be formed again. Only requests that have not begun can go on."""
+        """The group is about to be formed again, which no request's state outlives."""
         self._admission.start_with(None)
-        self._fail([entry.ticket for entry in list(self._batch.values())], make_error)
+        self._fail(list(self._batch.values()), make_error)
         lost = "the model was loaded again after a step had failed, so this request's state is gone"
-        paused = [entry.ticket for entry in list(self._paused.values())]
-        self._fail(paused, partial(UnavailableError, lost))
-        for ticket in list(self._admission.running):
-            ticket.on_end = None
-            self._admission.queue(ticket)
+        if not self._resumes:
+            self._fail(list(self._paused.values()), partial(UnavailableError, lost))
 
     def _on_end(self, ticket: Ticket) -> None:
         # The thread reads the inbox in order, so the next request cannot overfill the batch.
@@ -102,19 +92,19 @@ class Scheduler:
 
     def next_lineup(self) -> Lineup | None:
         """Blocks until there is a change. `None` means that the group has ended."""
-        joining: dict[int, Arguments] = {}
+        joining: dict[int, list[Packed]] = {}
         while not (self._inbox.empty() and (self._has_changed or self._batch)):
             if (ticket := self._inbox.get()) is None:
                 return None
             number, self._has_changed = ticket.number, True
-            entry = self._paused.pop(number, None)
+            was_paused = self._paused.pop(number, None)
             if ticket.has_ended:
                 self._batch.pop(number, None)
                 joining.pop(number, None)
             else:
-                self._batch[number] = entry or _Entry(ticket)
-                if entry is None:
-                    joining[number] = ticket.arguments
+                self._batch[number] = ticket
+                if not was_paused:
+                    joining[number] = [ticket.arguments, *ticket.emitted]
         self._has_changed = False
         return Lineup(sorted(self._batch), list(self._paused), joining)
 
@@ -124,32 +114,37 @@ class Scheduler:
         return bool(self._pausing) or not self._inbox.empty() or any(map(is_finished, batch))
 
     def on_step(self, batch: list[Sequence]) -> None:
-        """It has returned on every rank."""
+        """It has returned on every rank.
+
+        Its items are delivered even if the group has ended since. The next group's `load` runs in
+        this thread, so that is done before any of these requests joins again.
+        """
         news: list[tuple[Ticket, list[Any], Ending | None, bool]] = []
         for sequence in batch:
-            entry, items = self._batch[sequence.id], take_emitted(sequence)
-            ticket, pauses = entry.ticket, sequence.id in self._pausing
-            entry.items_sent += len(items)
+            ticket, pauses = self._batch[sequence.id], sequence.id in self._pausing
+            items, packed = take_emitted(sequence)
+            ticket.items_sent += len(items)
+            ticket.emitted += packed
             if not ticket.streams:
-                entry.items += items
+                ticket.items += items
                 items = []
-            ending = Ending(entry.items) if is_finished(sequence) else None
+            ending = Ending(ticket.items) if is_finished(sequence) else None
             if ending or pauses:
                 self._has_changed = True
                 del self._batch[sequence.id]
                 if not ending:
-                    self._paused[sequence.id] = entry
+                    self._paused[sequence.id] = ticket
             if items or ending or pauses:
                 news.append((ticket, items, ending, pauses))
         if news:
             self._loop.call_soon_threadsafe(self._deliver, news)
 
     def on_failed_step(self, make_error: Callable[[], Exception]) -> None:
-        tickets = [entry.ticket for entry in self._batch.values()]
+        tickets = list(self._batch.values())
         self._batch, self._has_changed = {}, True
         self._loop.call_soon_threadsafe(self._fail, tickets, make_error)
 
     def _is_full(self, sequence: Sequence) -> bool:
-        entry = self._batch[sequence.id]
-        unread = entry.items_sent + count_emitted(sequence) - entry.ticket.items_read
-        return entry.ticket.streams and unread >= MAX_UNREAD
+        ticket = self._batch[sequence.id]
+        unread = ticket.items_sent + count_emitted(sequence) - ticket.items_read
+        return ticket.streams and unread >= MAX_UNREAD

@@ -12,8 +12,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 
-from nuvec.api.internal import NATIVE, Calls, current_activity, in_own_thread
-from nuvec.serving.awaits import ends_of
+from nuvec.api.internal import Calls, current_activity, in_own_thread
 from nuvec.serving.blocks import Blocks, Stopped
 
 T = TypeVar("T")
@@ -68,14 +67,13 @@ class OneThread:
 class Request(Blocks):
     """A handler's activity, with the threads that work for it. The loop owns those lists."""
 
-    task: asyncio.Task[None] | None = None  # while the handler runs
     threads: Collection[asyncio.Future[Any]] = ()  # of `run_sync`
     jobs: Collection[Job] = ()  # for the loop's executor
 
     def holding(self, calls: Calls) -> list[object] | None:
         if self.threads or self.jobs:
             return calls.threads or None
-        return [*ends_of(self.task, calls.awaited), *calls.awaited.keys() & {NATIVE}]
+        return super().holding(calls)
 
     def add_thread(self, thread: asyncio.Future[Any]) -> None:
         self.threads = threads = self.threads if isinstance(self.threads, set) else set()

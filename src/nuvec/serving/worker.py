@@ -4,7 +4,8 @@ import asyncio
 import logging
 
 from nuvec import GroupTimeoutError, PeerLostError
-from nuvec.api.internal import JobEnded
+from nuvec.api.internal import JobEnded, heals
+from nuvec.serving import failures, healing
 from nuvec.serving.member import GRACE_SECONDS, Connect, Joiner, Member, Workload
 from nuvec.serving.watch import Stall
 
@@ -18,7 +19,8 @@ class Worker:
         self.workload, self._drain_timeout = workload, drain_timeout
         self.member: Member | None = None  # the latest
         self._joiner = Joiner(connect, workload, None, self)
-        self._is_draining = False
+        self.loss: Exception | None = None  # why the attempts to form again fail
+        self._is_draining = self._is_leaving = False
         self._is_expected = False  # rank 0 has ordered a new group, which is about to form
         self._joining: asyncio.Timeout | None = None
         self._give_up: asyncio.TimerHandle | None = None
@@ -27,7 +29,7 @@ class Worker:
         seconds = GRACE_SECONDS  # that the user's code gets to end
         try:
             while member := await self._join_unless_drained():
-                self.member = member
+                self.member, self.loss = member, None
                 try:
                     order = await member.last_order
                 except BaseException:
@@ -43,6 +45,8 @@ class Worker:
         finally:
             if self._give_up:
                 self._give_up.cancel()
+            if self._is_leaving and (latest := self._joiner.latest):
+                healing.leave_the_job(latest.group)
             await self.workload.aclose(seconds)
 
     def drain(self) -> None:
@@ -50,9 +54,25 @@ class Worker:
         if not self._is_draining:
             self._is_draining = True
             if self._joining:
-                self._joining.reschedule(self._stop_joining_at())
+                self._stop_joining(self._stop_joining_at())
             elif self.member:
                 self._ask_to_drain(self.member)
+
+    def check_can_leave(self) -> None:
+        """From any thread."""
+        if (member := self._joiner.latest) and not heals(member.group):
+            raise RuntimeError(
+                "the others cannot go on without this rank, since the job has no min_size. "
+                "Set that, or call drain() to end the service on every rank."
+            )
+
+    def leave(self) -> None:
+        """Ask rank 0 to go on without this rank. It ends with its group, or now if it has none."""
+        self._is_leaving = True
+        if (member := self._joiner.latest) and member.group.health():
+            member.chain.up("leave", member.group.rank)
+        else:
+            self._stop_joining(0)
 
     def on_drain(self) -> None:
         if member := self._joiner.latest:
@@ -67,28 +87,42 @@ class Worker:
         self._give_up = asyncio.get_running_loop().call_later(seconds, member.end_with, order)
 
     def _stop_joining_at(self) -> float:
-        return asyncio.get_running_loop().time() + self._drain_timeout if self._is_expected else 0
+        is_due = self._is_expected and not self._is_leaving
+        return asyncio.get_running_loop().time() + self._drain_timeout if is_due else 0
+
+    def _stop_joining(self, when: float) -> None:
+        if self._joining and not self._joining.expired():
+            self._joining.reschedule(when)
+
+    def _on_failed_attempt(self, error: Exception) -> None:
+        self.loss = failures.cause_of_outage(self.loss, error)
+        if self._is_leaving:
+            self._stop_joining(0)
 
     async def _join_unless_drained(self) -> Member | None:
-        if self._is_draining and not self._is_expected:
+        if self._is_leaving or (self._is_draining and not self._is_expected):
             return None
         deadline = self._stop_joining_at() if self._is_draining else None
         try:
             async with asyncio.timeout_at(deadline) as self._joining:
-                member = await (self._joiner.rejoin() if self.member else self._join_at_first())
+                member = await self._join()
         except TimeoutError:
-            if not self._is_draining:
+            if not (self._is_draining or self._is_leaving):
                 raise
             return None
         finally:
             self._joining = None
         if self._is_draining:  # Rank 0 has not heard of it yet.
             self._ask_to_drain(member)
+        if self._is_leaving:
+            self.leave()
         return member
 
-    async def _join_at_first(self) -> Member:
-        try:
-            return await self._joiner.join()
-        except (GroupTimeoutError, PeerLostError) as error:
-            logger.warning("the service is not up yet: %s", error)
-        return await self._joiner.rejoin()
+    async def _join(self) -> Member:
+        if self.member is None:
+            try:
+                return await self._joiner.join()
+            except (GroupTimeoutError, PeerLostError) as error:
+                logger.warning("the service is not up yet: %s", error)
+                self._on_failed_attempt(error)
+        return await self._joiner.rejoin(self._on_failed_attempt)

@@ -1,6 +1,7 @@
 """Real groups for tests, on loopback, with faults on demand. It does not need pytest.
 
     runner         `local_groups` and `run`
+    services       `serving`
     job            the ports and cables of one test's ranks
     rank           a rank's own cache, behind `init_backend` and the module-level calls
     body           one rank's run of the function
@@ -18,5 +19,6 @@ Only the names in `__all__` are public.
 
 from nuvec.testing.faults import cut, delay, freeze, kill
 from nuvec.testing.runner import local_groups, run
+from nuvec.testing.services import serving
 
-__all__ = ["cut", "delay", "freeze", "kill", "local_groups", "run"]
+__all__ = ["cut", "delay", "freeze", "kill", "local_groups", "run", "serving"]
