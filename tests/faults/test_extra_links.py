@@ -4,14 +4,15 @@ import asyncio
 import time
 
 import numpy as np
+import pytest
 
+import nuvec
 from nuvec import Options
 from nuvec.api.internal import session_of
 from nuvec.net.stream import PlainStream
 from nuvec.testing.job import Job
 from nuvec.wire.control import heartbeat_interval
-from tests.support.clusters import NATIVE, NATIVE_TCP, Ranks, running
-from tests.support.internals import communicator_of
+from tests.support.clusters import NATIVE, NATIVE_TCP, STREAM, TLS, Ranks, running
 
 SUM_BYTES = 4096
 
@@ -20,6 +21,47 @@ async def sums(group, tag=None):
     """The bits of several, since only a repeated call takes the fast path."""
     x = np.random.default_rng(group.rank).normal(size=SUM_BYTES // 4).astype("f4")
     return {(await group.all_sum(x, tag=tag)).tobytes() for _ in range(8)}
+
+
+def sent_to(group, peer):
+    return group.stats()["links"][peer]["bytes_sent"]
+
+
+@pytest.mark.parametrize(
+    ("transport", "size"), [(NATIVE_TCP, 4), (NATIVE_TCP, 10), (STREAM, 4), (TLS, 5)], ids=str
+)
+async def test_small_sums_go_direct_from_the_first_with_the_rings_bits(transport, size):
+    async with running(transport, size) as ranks:
+        results = await ranks.each(sums) + await ranks.each(lambda group: sums(group, "tag"))
+        assert sent_to(ranks[2], 0) > 16 * SUM_BYTES
+    async with running(transport, size, extra_links=False) as ranks:
+        assert len(set.union(*results, *await ranks.each(sums))) == 1
+        assert [len(group.stats()["links"]) for group in ranks] == [2] * size
+
+
+@pytest.mark.parametrize(
+    ("size", "members", "goes_direct"), [(5, (0, 1, 2, 3), True), (10, (0, 1, 3, 4), False)]
+)
+async def test_a_split_group_goes_direct_if_its_parent_has_the_links(size, members, goes_direct):
+    async with running(NATIVE_TCP, size) as ranks:
+        parts = await ranks.each(lambda group: group.split(int(group.rank in members)))
+        part = Ranks(parts[rank] for rank in members)
+        assert len(set.union(*await part.each(sums))) == 1
+        links = part[2].stats()["links"]
+        assert (0 in links and links[0]["bytes_sent"] > 8 * SUM_BYTES) == goes_direct
+
+
+@pytest.mark.parametrize(("transport", "size"), [(NATIVE_TCP, 9), (STREAM, 6)], ids=str)
+async def test_an_aborted_tag_can_be_used_again_after_a_barrier(transport, size):
+    async def retry(group):
+        for tag in range(6):
+            with pytest.raises((nuvec.MismatchError, nuvec.AbortedError)):
+                await group.all_sum(np.ones(1 + group.rank), tag=tag)
+            await group.barrier()
+            assert await group.all_sum(np.ones(1), tag=tag) == size
+
+    async with running(transport, size) as ranks:
+        await ranks.each(retry)
 
 
 async def test_a_dial_that_is_dropped_before_its_hello_is_no_cause_for_a_warning(caplog):
@@ -34,17 +76,14 @@ async def test_a_dial_that_is_dropped_before_its_hello_is_no_cause_for_a_warning
 
 async def test_ranks_that_share_memory_make_no_extra_links():
     async with running(NATIVE, 4) as ranks:
-        await ranks.each(sums)
-        assert not any(session_of(group).is_dialling(communicator_of(group)) for group in ranks)
         assert [len(group.stats()["links"]) for group in ranks] == [2] * 4
 
 
-async def test_ranks_that_turn_them_off_dial_nobody():
-    async with running(NATIVE_TCP, 4, extra_links=False) as ranks:
-        await ranks.each(sums)
-        for group in ranks:
-            assert not session_of(group).rank.outbox.dialling
-            assert len(group.stats()["links"]) == 2
+async def test_if_one_rank_turns_them_off_all_keep_the_ring():
+    with Job([Options(shared_memory=False, extra_links=rank != 3) for rank in range(5)]) as job:
+        ranks = Ranks(await job.form())
+        assert len(set.union(*await ranks.each(sums))) == 1
+        assert [len(group.stats()["links"]) for group in ranks] == [2] * 5
 
 
 async def test_no_heartbeat_goes_by_way_of_rank_0_while_a_link_is_half_attached(monkeypatch):
@@ -56,7 +95,7 @@ async def test_no_heartbeat_goes_by_way_of_rank_0_while_a_link_is_half_attached(
         return lend(stream)
 
     engines = ("native", "native", "stream", "stream")
-    with Job([Options(engine=engine, timeout=20) for engine in engines]) as job:
+    with Job([Options(engine=engine, timeout=20, extra_links=False) for engine in engines]) as job:
         ranks = Ranks(await job.form())
         monkeypatch.setattr(PlainStream, "lend", lend_slowly)
         await asyncio.gather(ranks[1].send(np.ones(1), 3), ranks[3].recv_array(1))

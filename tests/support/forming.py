@@ -36,7 +36,7 @@ def on_service_loop(test):
 
 
 def options(**changes):
-    return Options(**{"key": KEY, "timeout": 20, **changes})
+    return Options(**{"key": KEY, "timeout": 20, "extra_links": False, **changes})
 
 
 class Ports:

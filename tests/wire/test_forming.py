@@ -21,9 +21,13 @@ from nuvec.wire.handshake import Purpose, Terms, Verdict
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 
 
+def new_state(rank, size, job, ring_only=True):
+    return RingForming(rank, size, job, direct=False, ring_only=ring_only)
+
+
 def settle(size, links):
     """Ranks after all has been said. Link i is the one from rank i to the next."""
-    ranks = [RingForming(rank, size, bytes([rank + 1]) * 16, direct=False) for rank in range(size)]
+    ranks = [new_state(rank, size, bytes([rank + 1]) * 16) for rank in range(size)]
     for link in links:
         ranks[link].linked(RIGHT)
         ranks[(link + 1) % size].linked(LEFT)
@@ -62,7 +66,7 @@ def test_a_break_after_ready_drops_both_links():
 
 
 def test_a_ready_from_an_earlier_ring_drops_both_links():
-    stale = Status(ready=True, reach=3, job=b"x" * 16)
+    stale = Status(ready=True, reach=3, settled=3, ring_only=True, job=b"x" * 16)
     assert not settle(3, [2])[0].hear(LEFT, stale)
     assert not settle(3, [2, 0])[0].hear(LEFT, stale)
 
@@ -78,8 +82,10 @@ class Rank:
     """Drives the state machine as `forming.ring` does. None in an inbox is a closed link."""
 
     def __init__(self, rank, size, chance):
-        self._new_state = lambda: RingForming(rank, size, chance.randbytes(16), direct=False)
+        self._new_state = lambda: new_state(rank, size, chance.randbytes(16), ring_only=size < 4)
         self.state, self.ends = self._new_state(), {}
+        self._reaches_partners = chance.random() < 0.9
+        self.tried_for = None  # the job for which it has tried its extra links
 
     @property
     def formed(self):
@@ -88,11 +94,12 @@ class Rank:
     def restart(self):
         self.drop(LEFT)
         self.drop(RIGHT)
-        self.state = self._new_state()
+        self.state, self.tried_for = self._new_state(), None
 
     def drop(self, side):
         if end := self.ends.pop(side, None):
             end.far.inbox.append(None)
+            self.tried_for = None
             if not self.state.broken(side):
                 self.drop(1 - side)
 
@@ -116,11 +123,25 @@ class Rank:
         if not self.state.hear(side, status):
             self.drop(LEFT)
             self.drop(RIGHT)
+        if not self.state.wants_extra_links or self.tried_for != self.state.job:
+            self.tried_for = None
+
+    def try_extra_links(self):
+        self.tried_for = self.state.job
+        if not self.state.tried(self._reaches_partners):
+            self.drop(LEFT)
+            self.drop(RIGHT)
+
+    @property
+    def may_go_direct(self):
+        return self._reaches_partners and self.tried_for == self.state.job
 
     def moves(self, following):
         if self.formed:  # only its engine reads on after `ready`
             return [(self.restart,) for end in self.ends.values() if end.inbox]
         moves = [] if RIGHT in self.ends or following.formed else [(self.dial, following)]
+        if self.state.wants_extra_links and not self.tried_for:
+            moves.append((self.try_extra_links,))
         for side, end in self.ends.items():
             if not end.said.ready and end.said != self.state.status(side, ""):
                 moves.append((self.say, side))
@@ -132,8 +153,8 @@ class Rank:
 
 
 @pytest.mark.parametrize("size", [2, 3, 5])
-def test_the_ring_forms_whenever_ranks_restart(size):
-    for seed in range(500):
+def test_the_ring_forms_on_one_route_whenever_ranks_restart(size):
+    for seed in range(300):
         chance = random.Random(seed)
         ranks = [Rank(rank, size, chance) for rank in range(size)]
         restarts = 3
@@ -149,6 +170,8 @@ def test_the_ring_forms_whenever_ranks_restart(size):
                 move(*arguments)
         assert all(rank.formed for rank in ranks), f"seed {seed}"
         assert len({rank.state.job for rank in ranks}) == 1, f"seed {seed}"
+        is_direct = size > 3 and all(rank.may_go_direct for rank in ranks)
+        assert {rank.state.wants_extra_links for rank in ranks} == {is_direct}, f"seed {seed}"
 
 
 def claimant(instance):

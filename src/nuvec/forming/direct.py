@@ -8,6 +8,7 @@ Both ends may dial at once, so the lower rank chooses. On each dial's control co
 
 import functools
 import math
+from collections.abc import Sequence
 
 import anyio
 
@@ -53,12 +54,14 @@ class RingNetwork(Network):
         listener: Listener,
         *,
         anyone_dials: bool,
+        extra_links: Sequence[Link] = (),
     ) -> None:
         super().__init__(terms.rank, terms.size, addresses, links)
         self._terms = terms
         self._options, self._hosts, self._listener = options, hosts, listener
         self._anyone_dials = anyone_dials
-        self._linked = {link.peer: link for link in links if link.data}
+        self.extra_links = list(extra_links)
+        self._linked = {link.peer: link for link in (*links, *extra_links) if link.data}
         self._attempts: dict[int, _Attempt] = {}
         self._candidates: dict[tuple[int, bool], PendingLink] = {}  # by peer, and whether accepted
         self._change = Condition()

@@ -10,6 +10,7 @@ import anyio
 from nuvec.config.addresses import Address
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError, NuvecError
+from nuvec.forming import extra_links
 from nuvec.forming.direct import RingNetwork
 from nuvec.forming.exchange import StatusExchange
 from nuvec.forming.forming import Forming, Loan, new_listener, new_terms, with_id
@@ -82,7 +83,12 @@ class _Ring(Forming[Network]):
         self._left, self._right = (rank - 1) % size, (rank + 1) % size
         far = set(range(size)) - {self._left, rank, self._right}
         direct = any(address.port for peer in far for address in hosts[peer])
-        self._state = RingForming(rank, size, self._terms.instance, direct=direct)
+        ring_only = not extra_links.may_try(hosts, rank, options)
+        self._state = RingForming(
+            rank, size, self._terms.instance, direct=direct, ring_only=ring_only
+        )
+        self._extra: extra_links.ExtraLinks | None = None
+        self._dial_seconds = 0.0  # how long the dial of the right link took
         handlers = Handlers(self._terms, self._admit, self._take, self._finish, self._finish)
         self._listener = new_listener(handlers, options, listeners, loan)
         self._dialler = Dialler(self._terms, options, self._right, self._refresh, self._on_shortage)
@@ -101,7 +107,9 @@ class _Ring(Forming[Network]):
                     self._tasks.start_soon(self._tell_of_the_end, peer)
             return
         for pause in sockets.backoff():
+            started = anyio.current_time()
             pending = await self._dialler.dial(self._hosts[self._right])
+            self._dial_seconds = anyio.current_time() - started
             if pending is not None:
                 await self._start(RIGHT, pending).closed.wait()
             await anyio.sleep(pause)
@@ -141,7 +149,7 @@ class _Ring(Forming[Network]):
             pending, lambda: self._status(side), lambda exchange: self._changed(side, exchange)
         )
         self._exchanges[side] = exchange
-        self._state.linked(side)
+        self._state.linked(side, is_tcp=not pending.memory)
         if self._terms.size == 2 and len(self._exchanges) == 2:
             self._same_path = _same_path_wires(*(each.pending for each in self._exchanges.values()))
         self._tasks.start_soon(self._run, exchange)
@@ -161,12 +169,37 @@ class _Ring(Forming[Network]):
             return
         if exchange.broken:
             self._drop(side)
-        elif not self._state.hear(side, exchange.heard):
+        self._go_on(exchange.broken or self._state.hear(side, exchange.heard))
+
+    def _tried(self, has_extra_links: bool) -> None:
+        if self._outcome is None:
+            self._go_on(self._state.tried(has_extra_links))
+
+    def _go_on(self, keeps_links: bool) -> None:
+        if not keeps_links:
             self._drop(LEFT)
             self._drop(RIGHT)
-        elif sum(each.finished for each in self._exchanges.values()) == 2:
+        self._follow_with_extra_links()
+        if sum(each.finished for each in self._exchanges.values()) == 2:
             self._finish(self._network())
         self._refresh()
+
+    def _follow_with_extra_links(self) -> None:
+        is_wanted = self._state.wants_extra_links
+        if self._extra and not (is_wanted and self._extra.handlers.terms.job == self._state.job):
+            self._extra.close()
+            self._extra = None
+        if is_wanted and not self._extra:
+            self._extra = extra_links.ExtraLinks(
+                self._direct_terms(), self._options, self._hosts, self._dial_seconds, self._finish
+            )
+            self._listener.also_serve(self._extra.handlers)
+            self._tasks.start_soon(self._extra.run, self._tried)
+
+    def _direct_terms(self) -> Terms:
+        return dataclasses.replace(
+            self._terms, purpose=Purpose.DIRECT, wires=1, job=self._state.job
+        )
 
     def _refresh(self) -> None:
         for exchange in self._exchanges.values():
@@ -177,6 +210,7 @@ class _Ring(Forming[Network]):
             exchange.close()
             if not self._state.broken(side):
                 self._drop(1 - side)
+            self._follow_with_extra_links()
 
     def _timeout_error(self) -> Exception:
         notes = (self._listener.problem, self._dialler.problem)
@@ -184,6 +218,8 @@ class _Ring(Forming[Network]):
 
     def _abandon(self) -> None:
         self._listener.close()
+        if self._extra:
+            self._extra.close()
         for exchange in self._exchanges.values():
             exchange.close()
 
@@ -194,17 +230,15 @@ class _Ring(Forming[Network]):
             same_path = set(self._same_path) & set(self._exchanges[LEFT].heard.same_path)
             to_zero, to_one = (left, right) if self._terms.rank == 0 else (right, left)
             links = [_merge(to_zero, to_one, same_path)]
-        terms = dataclasses.replace(
-            self._terms, purpose=Purpose.DIRECT, wires=1, job=self._state.job
-        )
         return RingNetwork(
-            terms,
+            self._direct_terms(),
             self._options,
             self._hosts,
             describe(self._hosts),
             links,
             self._listener,
             anyone_dials=self._state.direct,
+            extra_links=self._extra.links if self._extra else (),
         )
 
 

@@ -115,6 +115,7 @@ class Listener:
 
     def hand_over(self, handlers: Handlers) -> None:
         self._handlers = handlers
+        self._others.pop(handlers.terms.purpose, None)
         self._drop_partial()
 
     def also_serve(self, handlers: Handlers) -> None:
@@ -231,7 +232,8 @@ class Listener:
 
     def _may_be_extra_link(self, handlers: Handlers | None, error: OSError) -> bool:
         if handlers is None and not isinstance(error, TimeoutError):
-            handlers = (self._lease or self)._handlers
+            listener = self._lease or self
+            handlers = listener._others.get(Purpose.DIRECT, listener._handlers)
         return handlers is not None and handlers.terms.purpose is Purpose.DIRECT
 
     def _handlers_for(self, caller: Terms | None) -> Handlers | None:

@@ -7,6 +7,10 @@ On a ring, a rank tells each neighbour how many ranks it reaches on its other si
 Once the count from the left comes to the ring's size, every link exists.
 
     0 --1--> 1 --2--> 2 --3--> 3      rank 3 reaches three ranks; its own dial closes the ring
+
+Each rank then tries its extra links, unless the direct route is ruled out already. A second count
+goes round to the right, of the ranks whose attempt is settled. Once that comes to the size, a rank
+has heard every rank's outcome, and is ready.
 """
 
 import struct
@@ -14,6 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from nuvec.errors import GroupTimeoutError
 from nuvec.wire.handshake import NO_JOB, Terms, Verdict
@@ -32,6 +37,9 @@ class Status(msgspec.Struct, frozen=True, omit_defaults=True):
     job: bytes = NO_JOB
     note: str = ""  # why the next link after those ranks is missing, for error messages
     direct: bool = False  # one of those ranks has the address of a non-neighbour
+    tcp: bool = False  # one of those ranks has a link that is not shared memory
+    settled: int = 0  # how many of them in a row, from the sender, are done with their extra links
+    ring_only: bool = False  # some rank has ruled out the direct route
     same_path: tuple[int, ...] = ()  # in a ring of two, the wires with one path both ways
     missing: tuple[int, ...] = ()  # in a star, the ranks that rank 0 still waits for
     addresses: tuple[str, ...] = ()  # in a star, where each rank is
@@ -77,6 +85,7 @@ class RankClaim:
 @dataclass
 class _Side:
     linked: bool = False
+    is_tcp: bool = False
     heard: Status = Status()  # noqa: RUF009 (frozen)
     # The status with the greatest reach so far. A timeout's message uses it, since by then the
     # neighbours may have timed out too and closed their links.
@@ -86,11 +95,13 @@ class _Side:
 class RingForming:
     """One rank's view of a forming ring. Sides are `LEFT` (accepted) and `RIGHT` (dialled)."""
 
-    def __init__(self, rank: int, size: int, job: bytes, *, direct: bool) -> None:
-        """`job` becomes the ring's id if this is rank 0."""
+    def __init__(self, rank: int, size: int, job: bytes, *, direct: bool, ring_only: bool) -> None:
+        """`job` becomes the ring's id if this is rank 0. With `ring_only`, no link is tried."""
         self._rank, self._size, self._own_job, self._own_direct = rank, size, job, direct
         self._sides = (_Side(), _Side())
         self._ready = False
+        self._ring_only = ring_only  # It is never taken back, and never changes once ready.
+        self._has_extra_links = False
 
     @property
     def job(self) -> bytes:
@@ -101,43 +112,80 @@ class RingForming:
         """Whether any rank could dial a non-neighbour."""
         return self._own_direct or self._sides[LEFT].heard.direct
 
-    def linked(self, side: int) -> None:
-        self._sides[side].linked = True
+    @property
+    def wants_extra_links(self) -> bool:
+        """Whether to have them, or to be making them. Those of an earlier `job` will not do."""
+        return not self._ring_only and (self._ready or self._is_whole)
+
+    @property
+    def _is_whole(self) -> bool:
+        is_linked = all(side.linked for side in self._sides)
+        return is_linked and self._sides[LEFT].heard.reach >= self._size
+
+    @property
+    def _is_settled(self) -> bool:
+        return self._ring_only or self._has_extra_links
+
+    def linked(self, side: int, is_tcp: bool = True) -> None:
+        self._sides[side].linked, self._sides[side].is_tcp = True, is_tcp
+
+    def tried(self, has_extra_links: bool) -> bool:
+        """Take in the outcome of this rank's own attempt. False if both links must be dropped."""
+        self._has_extra_links = has_extra_links
+        self._ring_only |= not has_extra_links
+        return self._review()
 
     def hear(self, side: int, status: Status) -> bool:
         """Take in a neighbour's status. False if both links must be dropped."""
-        this = self._sides[side]
+        this, job = self._sides[side], self.job
         this.heard = status
         if status.reach >= this.best.reach:
             this.best = status
-        if not all(each.linked for each in self._sides):
-            return not status.ready  # it saw a ring that has broken since
+        if not self._ready:
+            self._ring_only |= status.ring_only
+            self._has_extra_links &= self._is_whole and self.job == job
+        return self._review()
+
+    def _review(self) -> bool:
         left, right = (each.heard for each in self._sides)
-        self._ready = self._ready or left.reach >= self._size
-        if not self._ready and right.ready and left.reach < self._size - 1:
+        if not all(each.linked for each in self._sides):
+            return not (left.ready or right.ready)  # it saw a ring that has broken since
+        if not self._ready:
+            self._ring_only |= self._is_whole and not left.tcp
+            self._ready = self._is_settled and left.settled >= self._size
+        if not self._ready and right.ready and self._settled < self._size:
             # The count that made the right rank ready has fallen, so a link has broken since. A
             # ready rank reads no more from a ready neighbour, and may never see that for itself.
             return False
-        jobs = {each.heard.job for each in self._sides if each.heard.ready}
-        return not self._ready or jobs <= {self.job}
+        outcomes = {(each.job, each.ring_only) for each in (left, right) if each.ready}
+        return not self._ready or outcomes <= {(self.job, self._ring_only)}
+
+    @property
+    def _settled(self) -> int:
+        return min(self._sides[LEFT].heard.settled + 1, self._size) if self._is_settled else 0
 
     def broken(self, side: int) -> bool:
         """Forget a link. False if the other must be dropped too: `ready` cannot be taken back."""
         committed = self._ready or any(each.heard.ready for each in self._sides)
         self._sides[side].linked, self._sides[side].heard = False, Status()
-        self._ready = False
+        self._ready = self._has_extra_links = False
         return not committed
 
     def status(self, side: int, note: str, same_path: tuple[int, ...] = ()) -> Status:
         """What to tell `side`. `note` is this rank's own problem with its other side."""
+        status = Status(job=self.job, direct=self.direct, ring_only=self._ring_only)
         if self._ready:
-            return Status(True, self._size, self.job, direct=self.direct, same_path=same_path)
-        behind = self._sides[1 - side].heard
-        return Status(
-            reach=min(behind.reach + 1, self._size),
-            job=self.job,
-            note=(behind.note if behind.reach else note)[:MAX_NOTE],
-            direct=self.direct,
+            size = self._size
+            return replace(
+                status, ready=True, reach=size, tcp=True, settled=size, same_path=same_path
+            )
+        behind = self._sides[1 - side]
+        return replace(
+            status,
+            reach=min(behind.heard.reach + 1, self._size),
+            note=(behind.heard.note if behind.heard.reach else note)[:MAX_NOTE],
+            tcp=behind.heard.tcp or (behind.linked and behind.is_tcp),
+            settled=self._settled if side == RIGHT else 0,
         )
 
     def timeout_error(

@@ -100,6 +100,23 @@ async def test_ranks_on_a_switch_find_each_other_at_a_rendezvous(machines, place
     assert await job[1].run(receive_from, 3) == [0, 1, 2]
 
 
+async def peers():
+    return sorted(nuvec.default_group().stats()["links"])
+
+
+@pytest.mark.parametrize("dropped", [None, "meta length > 1400", "meta length > 0"])
+async def test_the_ring_serves_where_non_neighbours_lose_packets(machines, place, dropped):
+    addresses = machines.switch(4)
+    if dropped:
+        machines.block([(f"{addresses[3]} {dropped}", 1)], "drop")
+    job = await place(["native"] * 4, hosts=[[f"{address}:{PORT}"] for address in addresses])
+    started = time.monotonic()
+    await job.run(join)
+    assert time.monotonic() < started + SOON + 2
+    assert [len(each) for each in await job.run(peers)] == [2 if dropped else 3] * 4
+    await job.run(every_collective)
+
+
 async def close():
     await nuvec.default_group().aclose()
 
