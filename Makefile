@@ -69,7 +69,7 @@ sanitize: $(VENV)-test/ready ## the native tests under ASan, UBSan and TSan; Lin
 
 test-peers: $(VENV)-peers/ready $(VENV)-serve/ready ## with real MLX, PyTorch, launchers and models
 	SERVER_PYTHON=$(abspath $(SERVE)) \
-		$(PEERS) -m pytest -q $(addprefix tests/system/,$(NEEDS_PEERS)) $(ARGS)
+		$(PEERS) -m pytest -q $(addprefix tests/system/,$(NEEDS_PEERS)) scripts/examples $(ARGS)
 
 test-large: $(VENV)-test/ready ## arrays over 2 GiB, and a million tags
 	$(TEST) -m pytest -q tests/system/large $(ARGS)
