@@ -7,6 +7,7 @@ import datetime as dt
 import decimal
 import enum
 import functools
+import pathlib
 import random
 import struct
 import sys
@@ -16,6 +17,7 @@ import uuid
 import attrs
 import msgspec
 import numpy as np
+import pydantic
 import pytest
 from msgspec.msgpack import Ext
 
@@ -94,6 +96,61 @@ def test_a_time_in_the_hour_that_repeats_keeps_its_fold():
         )
 
 
+def test_complex_numbers_arrive_wherever_they_are():
+    z = complex(-0.0, float("inf"))
+    for value in (z, [z] * 99, {z: {(z,): 1 << 70}}):
+        assert repr(arrived(value)) == repr(value)
+    assert to_type(arrived([Record(z), 1j]), tuple[Record, complex]) == (Record(z), 1j)
+
+
+class Source(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="allow")
+    url: pydantic.AnyUrl
+    path: pathlib.Path = pydantic.Field(alias="where")
+    stop: Stop
+    raw: bytes
+    coded: pydantic.Base64Bytes
+    span: tuple[dt.date, float]
+
+
+class Sample(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(arbitrary_types_allowed=True, extra="forbid")
+    tokens: np.ndarray
+    sources: pydantic.RootModel[list[Source]]
+    seed: int = pydantic.Field(ge=0)
+
+    @pydantic.computed_field
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+def test_a_pydantic_model_arrives_as_a_dict_or_as_itself():
+    source = Source(
+        url="https://example.org/a",
+        where=pathlib.Path("a/b"),
+        stop=Stop.EOS,
+        raw=b"\xff",
+        coded=b"WVE9PQ==",
+        span=(dt.date(2026, 1, 2), float("inf")),
+        more=1j,
+    )
+    plain = arrived([Sample(tokens=np.arange(3), sources=[source], seed=1 << 70)])
+    assert list(plain[0]) == ["tokens", "sources", "seed"]
+    (model,) = to_type(plain, list[Sample | None])
+    assert (model.tokens.tolist(), model.sources.root, model.seed) == ([0, 1, 2], [source], 1 << 70)
+    plain[0]["seed"] = -1
+    with pytest.raises(msgspec.ValidationError, match=r"(?s)seed.*greater than or equal to 0"):
+        to_type(plain, list[Sample])
+
+
+def test_what_pydantic_would_hide_or_cannot_write_is_refused():
+    for value in (pydantic.SecretStr("a"), object()):
+        with pytest.raises(TypeError, match=f"cannot send a {type(value).__name__}"):
+            encode(pydantic.RootModel(value))
+    with pytest.raises(TypeError, match="cannot send a PosixPath"):
+        encode([pydantic.RootModel(1), pathlib.Path()])
+
+
 def test_a_timestamp_extension_keeps_its_nanoseconds():
     stamp = Ext(-1, (123_456_789 << 34 | 5).to_bytes(8))
     assert arrived([stamp]) == [stamp]
@@ -134,12 +191,27 @@ def test_keys_that_would_become_one_are_refused(keys):
             encode(wrap(dict.fromkeys(keys)))
 
 
+@pytest.mark.parametrize("where", [0, 50, 99])
+def test_one_odd_part_is_found_among_many_plain_ones(where):
+    def among(odd):
+        records = [{"n": n, 7: [None]} for n in range(100)]
+        records[where] = odd
+        return records
+
+    for odd in ({Stop.EOS: 1, "eos": 2}, {"n": subclass(str)()}, {subclass(str)("n"): 1}):
+        with pytest.raises(TypeError):
+            encode(among(odd))
+    assert arrived(among({"n": 1 << 70, 7: Ext(78, b"i")})) == among(
+        {"n": 1 << 70, 7: Ext(78, b"i")}
+    )
+
+
 def test_a_value_that_would_lose_its_meaning_is_refused():
     times = [kind(1, unit) for kind in (np.datetime64, np.timedelta64) for unit in ("ns", "D", "Y")]
     others = [np.zeros((), "i4,i4")[()], np.ma.array([1]), np.array(["a"]), np.array(times[:1])]
     others += [dt.time(tzinfo=dt.timezone(dt.timedelta(seconds=61))), Row(msgspec.UNSET)]
-    others += [subclass(base)() for base in (int, float, str, bytes)]
-    for value in (*times, *others, 1j, object(), Record, range(2)):
+    others += [subclass(base)() for base in (int, float, complex, str, bytes)]
+    for value in (*times, *others, object(), Record, range(2)):
         with pytest.raises(TypeError):
             encode({"key": [value]})
     with pytest.raises(TypeError, match="lose its unit"):
@@ -249,7 +321,8 @@ def test_the_limits_are_refused_by_name():
         encode([shared, nested(100, inner=shared)])
     with pytest.raises(ValueError, match="268,435,456 values"):
         encode(nested(100, lambda inner: [inner, inner]))
-    for large in (np.broadcast_to(np.ones(1), 1 << 40), [[bytes(MIB)] * 1024] * 1024):
+    long_keys = [{"k" * MIB: 0}] * 300_000
+    for large in (np.broadcast_to(np.ones(1), 1 << 40), [[bytes(MIB)] * 1024] * 1024, long_keys):
         with pytest.raises(ValueError, match="256 GiB"):
             encode(large)
 
@@ -318,7 +391,7 @@ def test_no_length_is_trusted():
 
 def test_damaged_bytes_decode_or_are_refused():
     rng = random.Random(12)
-    plain = {"a": [1 << 70, 1.5, None, b"xy"], (1, 2): {"b": dt.datetime.now(dt.UTC)}}
+    plain = {"a": [1 << 70, 1.5, 2j, None, b"xy"], (1, 2): {"b": dt.datetime.now(dt.UTC)}}
     seeds = [sent(plain), sent([plain, sample(0, (2, 3)), {"c": sample(0, (), "i1")}])]
     for _ in range(10_000):
         data = rng.choice(seeds).copy()

@@ -7,6 +7,7 @@ and has no limit but the stack's.
 import copy
 import datetime
 import enum
+import gc
 import math
 from collections.abc import Iterable
 from operator import length_hint
@@ -22,14 +23,14 @@ from nuvec.wire.frames import MAX_ARRAY
 MAX_DEPTH = 256
 MAX_VALUES = 1 << 28
 
-_NUMBERS = frozenset((type(None), bool, int, float))
+_NUMBERS = frozenset((type(None), bool, int, float, complex))
 _CONTAINERS = frozenset((list, tuple, dict))
+_PLAIN = _NUMBERS | _CONTAINERS | {str, bytes}
 _TIMES = (datetime.datetime, datetime.time)
 _LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
 
-# How far `is_plain` looks. It counts a shared part every time, so it has to stop early.
-_QUICK_DEPTH = 32
-_QUICK_VALUES = 1 << 20  # each KiB of a string counts as one more
+_QUICK_DEPTH = 32  # how far `is_plain` looks
+_FEW, _MANY = 32, 1 << 19  # items in one level of an object
 
 _LARGE = 256  # bytes, from which the conversion of a value is kept for its next appearance
 
@@ -50,24 +51,45 @@ class Boxed:
 def is_plain(obj: object) -> bool:
     """Whether a quick look shows that it needs no conversion, unless for an integer's size."""
     level: list[Any] = [obj]
-    budget = _QUICK_VALUES
+    budget = MAX_VALUES  # for the containers' items and the strings' characters
     for _ in range(_QUICK_DEPTH):
         below: list[Any] = []
+        if len(level) > _FEW:
+            below, budget = _below(level, budget)
+            level = []
         for value in level:
             if (kind := type(value)) in _NUMBERS:
                 continue
-            if kind is str or kind is bytes:
-                budget -= len(value) >> 10
-                continue
-            if kind not in _CONTAINERS or (budget := budget - len(value)) < 0:
+            if kind not in _PLAIN or (budget := budget - len(value)) < 0:
                 return False
-            below += value
-            if kind is dict:
-                below += value.values()
-        if not below:
+            if kind in _CONTAINERS:
+                below += value
+                if kind is dict:
+                    below += value.values()
+        if budget < 0 or not below:
             return budget >= 0
         level = below
     return False
+
+
+def _below(level: list[Any], budget: int) -> tuple[list[Any], int]:
+    """A turn of `is_plain` with every loop in C. The budget comes back negative if it gives up."""
+    if not (kinds := set(map(type, level))) <= _PLAIN:
+        return [], -1
+    budget -= 0 if kinds <= _NUMBERS else sum(map(length_hint, level))
+    if budget < 0 or kinds.isdisjoint(_CONTAINERS):
+        return [], budget
+    if len(kinds) > 1:
+        level = [value for value in level if type(value) in _CONTAINERS]
+    # A container that appears twice is walked twice, which can multiply the work at each level.
+    items = sum(map(len, level))
+    if items > _MANY and items > 2 * sum(map(len, {id(each): each for each in level}.values())):
+        return [], -1
+    # `get_referents` gives all that they hold, except perhaps keys that are strings.
+    dicts = level if kinds == {dict} else [value for value in level if type(value) is dict]
+    keys = set().union(*dicts)
+    longest = max((len(key) for key in keys if type(key) is str), default=0)
+    return gc.get_referents(*level), budget - items * (longest // 16)
 
 
 def convert(obj: object, subject: str) -> tuple[Any, int]:
@@ -87,6 +109,7 @@ class _Converter:
     def __init__(self, subject: str, opens_raw: bool) -> None:
         self._subject, self._opens_raw, self.has_raw = subject, opens_raw, False
         self._values = self.size = self._deepest = 0
+        self._is_in_model = False
         self._open: set[int] = set()  # the ids of the containers that the walk is inside
         # By id: a container or a large value, its conversion, and its values, bytes and depth. With
         # these, parts that are shared take no time, however large they make the object.
@@ -186,6 +209,11 @@ class _Converter:
             return value
         if isinstance(value, enum.Enum):
             return self.value(value.value, depth)
+        if records.is_model(kind):
+            was_in_model, self._is_in_model = self._is_in_model, True
+            result = self.value(value.model_dump(round_trip=True, by_alias=False), depth)
+            self._is_in_model = was_in_model
+            return result
         if isinstance(value, msgspec.Raw):
             if self._opens_raw:
                 return self.value(self._round_trip(value), depth)
@@ -235,10 +263,12 @@ class _Converter:
         try:
             return msgspec.msgpack.decode(msgspec.msgpack.encode(value))
         except TypeError:
+            if self._is_in_model and (text := records.text_in_model(value)) is not None:
+                return text
             name = type(value).__name__
             raise TypeError(
                 f"cannot send a {name}: {self._subject} cannot hold a {name}. Use arrays, None, "
-                "bools, numbers, strings, bytes, lists, dicts and dataclasses."
+                "bools, numbers, strings, bytes, lists, dicts, dataclasses and Pydantic models."
             ) from None
         except (msgspec.MsgspecError, BufferError, OverflowError) as error:
             raise ValueError(f"cannot send {self._subject}: {error}") from None

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import sys
 from collections import OrderedDict
 from types import MemberDescriptorType
 from typing import Any
@@ -30,6 +31,20 @@ def parts_of(value: Any) -> dict[Any, Any] | list[Any] | None:
         return None
     fields = {name: getattr(value, name, msgspec.UNSET) for name in names}
     return {name: field for name, field in fields.items() if field is not msgspec.UNSET}
+
+
+def is_model(kind: Any) -> bool:
+    """Whether it is a model of Pydantic's. Whoever has one has imported that."""
+    base = getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
+    return isinstance(base, type) and isinstance(kind, type) and issubclass(kind, base)
+
+
+def text_in_model(value: Any) -> str | None:
+    """The string that Pydantic makes of a path, a URL and the like. A secret's would be stars."""
+    if hasattr(value, "get_secret_value"):
+        return None
+    text = sys.modules["pydantic_core"].to_jsonable_python(value, fallback=lambda _: None)
+    return text if type(text) is str else None
 
 
 def lost_attribute(value: Any, parts: dict[Any, Any] | list[Any] | None) -> str | None:

@@ -5,9 +5,10 @@ An object with no array is one MessagePack value, its *body*. One with arrays is
     0xC1 | the body's length, in 8 bytes | the body | each array, from a multiple of 16 on
 
 In a body, extension 78 holds one letter and then: for `i`, an integer in little-endian two's
-complement; for `a`, the library and description of the next array, as `torch float32[2, 3]`; for
-`d` and `t`, a naive `datetime` or `time` whose `fold` is 1, in ISO 8601; and for `x` and `y`, the
-data of an extension 78 or -1 that the caller had in the object.
+complement; for `c`, a complex number as two little-endian doubles; for `a`, the library and
+description of the next array, as `torch float32[2, 3]`; for `d` and `t`, a naive `datetime` or
+`time` whose `fold` is 1, in ISO 8601; and for `x` and `y`, the data of an extension 78 or -1 that
+the caller had in the object.
 """
 
 import datetime
@@ -21,7 +22,7 @@ import numpy as np
 from msgspec.msgpack import Ext
 
 from nuvec import arrays
-from nuvec.arrays import Input, conversion, packing
+from nuvec.arrays import Input, conversion, packing, records
 from nuvec.arrays.dtypes import NDArray
 from nuvec.wire import calls
 from nuvec.wire.frames import MAX_ARRAY, ProtocolError
@@ -32,11 +33,10 @@ _FOLDED: dict[bytes, Any] = {b"d": datetime.datetime, b"t": datetime.time}
 _LETTERS = {meaning: letter for letter, meaning in (_ESCAPED | _FOLDED).items()}
 _HAS_ARRAYS = 0xC1  # the one byte that starts no MessagePack value
 _HEAD = struct.Struct("<BQ")
+_COMPLEX = struct.Struct("<dd")
 _ALIGNMENT = 16
 # Out of memory, msgspec's `encode` crashes. `encode_into` raises `MemoryError`, but costs a copy.
 _VAST = 1 << 30
-
-_encode_plain = msgspec.msgpack.Encoder().encode
 
 
 def encode(obj: object) -> bytes | NDArray | Input:
@@ -111,7 +111,7 @@ def decode_body(body: Any, next_array: Callable[[str], Any] | None = None) -> An
         decoder = msgspec.msgpack.Decoder(ext_hook=partial(_from_extension, next_array))
     try:
         return decoder.decode(body)
-    except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, struct.error) as error:
         raise ProtocolError(str(error)) from None
 
 
@@ -126,13 +126,23 @@ def check_type(type: Any) -> None:
 def to_type(obj: Any, type: Any) -> Any:
     """A decoded object as `type`. Raises `msgspec.ValidationError`."""
     # Without `builtin_types`, a string would be taken for bytes in base 64.
-    return msgspec.convert(obj, type, builtin_types=(bytes, bytearray, memoryview))
+    kept = bytes, bytearray, memoryview
+    return msgspec.convert(obj, type, builtin_types=kept, dec_hook=_to_model)
 
 
-def _to_extension(found: list[Any], value: conversion.BigInt | conversion.Boxed) -> Ext:
+def _to_model(kind: Any, obj: Any) -> Any:
+    """msgspec checks the class of whatever else it does not know, such as an array."""
+    if not records.is_model(kind):
+        return obj
+    return kind.model_validate(obj, strict=False, by_alias=False, by_name=True)
+
+
+def _to_extension(found: list[Any], value: complex | conversion.Boxed) -> Ext:
     if isinstance(value, int):
         digits = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
         return Ext(_EXTENSION, b"i" + digits)
+    if not isinstance(value, conversion.Boxed):
+        return Ext(_EXTENSION, b"c" + _COMPLEX.pack(value.real, value.imag))
     if isinstance(inner := value.value, Ext):
         letter = _LETTERS.get(inner.code)
         return Ext(_EXTENSION, letter + bytes(inner.data)) if letter else inner
@@ -150,6 +160,8 @@ def _from_extension(next_array: Callable[[str], Any], code: int, data: memoryvie
     letter, rest = whole[:1], whole[1:]
     if letter == b"i":
         return int.from_bytes(rest, "little", signed=True)
+    if letter == b"c":
+        return complex(*_COMPLEX.unpack(rest))
     if letter == b"a":
         return next_array(rest.decode("ascii"))
     if letter in _ESCAPED:
@@ -167,4 +179,5 @@ def _aligned(offset: int) -> int:
     return offset + -offset % _ALIGNMENT
 
 
+_encode_plain = msgspec.msgpack.Encoder(enc_hook=partial(_to_extension, [])).encode
 _without_arrays = msgspec.msgpack.Decoder(ext_hook=partial(_from_extension, _no_array))
