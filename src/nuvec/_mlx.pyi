@@ -8,7 +8,13 @@ _Function = Callable[..., Any]
 def bind(file: bytes, /) -> str | None:
     """Find MLX's C++ functions through its module's file. Gives the name of one that is missing."""
 
-def knows_layout(a: Any, b: Any, total: Any, object_bytes: int, /) -> bool:
+def finds_array(array: Any, object_bytes: int, /) -> bool:
+    """Whether it can find the C++ array inside that object, as all that take one must."""
+
+def is_computed(array: Any, /) -> bool:
+    """Whether it can be read with no wait. Raises the `RuntimeError` of its evaluation, once."""
+
+def knows_layout(a: Any, b: Any, total: Any, /) -> bool:
     """As `has_known_layout` in `abi.h`."""
 
 def element(array: Any, /) -> int:

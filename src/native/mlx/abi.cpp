@@ -18,6 +18,7 @@ struct {
     Stream (*default_stream)(Device);
     Stream (*own_stream)(ThreadLocalStream);
     void *(*raw_ptr)(void *);
+    bool (*is_available)(const Array *);
     std::weak_ptr<void> (*compile_cache)();
     void (*clear_compile_cache)(const std::weak_ptr<void> &);
 } found;
@@ -43,6 +44,7 @@ const char *bind(const char *file) {
         {"_ZN3mlx4core31stream_from_thread_local_streamENS0_17ThreadLocalStreamE",
          &found.own_stream},
         {"_ZN3mlx4core9allocator6Buffer7raw_ptrEv", &found.raw_ptr},
+        {"_ZNK3mlx4core5array12is_availableEv", &found.is_available},
         {"_ZN3mlx4core6detail13compile_cacheEv", &found.compile_cache},
         {"_ZN3mlx4core6detail19compile_clear_cacheERK" WEAK_CACHE, &found.clear_compile_cache},
     };
@@ -90,6 +92,8 @@ bool can_fail_late(const ArrayDesc &array) {
     return std::any_of(std::begin(names), std::end(names),
                        [&](auto it) { return *it == *name && !std::strcmp(it, name); });
 }
+
+bool is_available(const Array &array) { return found.is_available(&array); }
 
 void *address_of(const ArrayDesc &array) {
     if (!array.size) return nullptr;

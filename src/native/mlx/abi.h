@@ -107,6 +107,9 @@ const Group *group_of_call(const ArrayDesc &array);
 // Whether its operation can fail on its stream, once MLX has taken it for evaluated.
 bool can_fail_late(const ArrayDesc &array);
 
+// Whether it can be read with no wait. Throws the error of its evaluation, once.
+bool is_available(const Array &array);
+
 void *address_of(const ArrayDesc &array);
 Stream resolve(const StreamOrDevice &stream);  // the CPU's default one, if it names none
 void enqueue(Stream stream, std::function<void()> task);

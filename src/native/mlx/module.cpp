@@ -12,13 +12,26 @@ PyObject *bind_library(PyObject *, PyObject *arguments) {
     return Py_BuildValue("z", bind(file));
 }
 
+PyObject *finds_array(PyObject *, PyObject *arguments) {
+    PyObject *array;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(arguments, "On", &array, &bytes)) return nullptr;
+    auto offset = reinterpret_cast<char *>(&inside<Array>(array)) - reinterpret_cast<char *>(array);
+    return PyBool_FromLong(offset >= static_cast<Py_ssize_t>(sizeof *array) && offset < bytes);
+}
+
 PyObject *knows_layout(PyObject *, PyObject *arguments) {
     PyObject *a, *b, *sum;
-    Py_ssize_t bytes;
-    if (!PyArg_ParseTuple(arguments, "OOOn", &a, &b, &sum, &bytes)) return nullptr;
-    auto offset = reinterpret_cast<char *>(&inside<Array>(a)) - reinterpret_cast<char *>(a);
-    if (offset <= 0 || offset >= bytes) Py_RETURN_FALSE;
+    if (!PyArg_ParseTuple(arguments, "OOO", &a, &b, &sum)) return nullptr;
     return PyBool_FromLong(has_known_layout(inside<Array>(a), inside<Array>(b), inside<Array>(sum)));
+}
+
+PyObject *is_computed(PyObject *, PyObject *array) {
+    try {
+        return PyBool_FromLong(is_available(inside<Array>(array)));
+    } catch (const std::exception &error) {
+        return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+    }
 }
 
 PyObject *element(PyObject *, PyObject *array) {
@@ -68,7 +81,9 @@ constexpr auto fast_evaluate = safely<evaluate, PyObject *, PyObject *const *, P
 
 PyMethodDef methods[] = {
     {"bind", method<bind_library>, METH_VARARGS, nullptr},
+    {"finds_array", method<finds_array>, METH_VARARGS, nullptr},
     {"knows_layout", method<knows_layout>, METH_VARARGS, nullptr},
+    {"is_computed", method<is_computed>, METH_O, nullptr},
     {"element", method<element>, METH_O, nullptr},
     {"attach", method<attach>, METH_VARARGS, nullptr},
     {"number_of", method<number_of>, METH_O, nullptr},

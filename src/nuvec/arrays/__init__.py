@@ -10,9 +10,12 @@ layout.py, overlap.py             where each leaf travels; which leaves share me
 packing.py                        many arrays into one buffer
 """
 
+import functools
 import importlib
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +36,6 @@ __all__ = [
     "view_of",
 ]
 
-_NUMPY_TYPES = (np.ndarray, np.generic)
 _LIBRARIES = {
     "numpy": ("numpy", NUMPY),
     "torch": ("torch", torch_tensors.TORCH),
@@ -41,41 +43,40 @@ _LIBRARIES = {
 }
 
 
-def take(x: object) -> Input:
+def take(x: Any) -> Input:
     """`x` as an input to a call, without blocking; `TypeError` if nuvec cannot carry it."""
+    library = _library_of(type(x))
+    if library is np:
+        return from_numpy(x if type(x) is np.ndarray else _plain(x), NUMPY)
+    if library:
+        return library.take(x)  # type: ignore[no-any-return]
     if isinstance(x, Input):
         return x
-    if isinstance(x, _NUMPY_TYPES):
-        return from_numpy(_plain(x), NUMPY)
-    if _is(x, "torch", "Tensor"):
-        return torch_tensors.take(x)
-    if _is(x, "mlx.core", "array"):
-        return mlx_arrays.take(x)
     raise _not_an_array(x)
 
 
-def like(x: object) -> tuple[DType, tuple[int, ...], Kind]:
+def like(x: Any) -> tuple[DType, tuple[int, ...], Kind]:
     """The dtype, shape and kind that `take(x)` would have, with nothing copied or computed."""
+    library = _library_of(type(x))
+    if library is np:
+        return native(_plain(x).dtype), x.shape, NUMPY
+    if library:
+        return library.like(x)  # type: ignore[no-any-return]
     if isinstance(x, Input):
         return x.dtype, x.shape, x.kind
-    if isinstance(x, _NUMPY_TYPES):
-        return native(_plain(x).dtype), x.shape, NUMPY
-    if _is(x, "torch", "Tensor"):
-        return torch_tensors.like(x)
-    if _is(x, "mlx.core", "array"):
-        return mlx_arrays.like(x)
     raise _not_an_array(x)
 
 
 def is_array(x: object) -> bool:
-    return isinstance(x, _NUMPY_TYPES) or _is(x, "torch", "Tensor") or _is(x, "mlx.core", "array")
+    return _library_of(type(x)) is not None
 
 
-def view_of(x: object) -> NDArray | None:
+def view_of(x: Any) -> NDArray | None:
     """The memory of an array that `like` accepts, as it lies. `None` if the values need work."""
-    if isinstance(x, _NUMPY_TYPES):
+    library = _library_of(type(x))
+    if library is np:
         return _plain(x)
-    return torch_tensors.view_of(x) if _is(x, "torch", "Tensor") else None
+    return torch_tensors.view_of(x) if library is torch_tensors else None
 
 
 def kind_named(name: str) -> Kind:
@@ -89,9 +90,9 @@ def kind_named(name: str) -> Kind:
 
 def dtype_of(spec: object) -> DType:
     """The native-order dtype that `spec` names in NumPy, PyTorch or MLX."""
-    if _is(spec, "torch", "dtype"):
+    if _is(type(spec), "torch", "dtype"):
         return torch_tensors.dtype_of(spec)
-    if _is(spec, "mlx.core", "Dtype"):
+    if _is(type(spec), "mlx.core", "Dtype"):
         return mlx_arrays.dtype_of(spec)
     # NumPy takes None for float64, which no caller means.
     dtype = None if spec is None else dtypes.parsed(spec)
@@ -104,9 +105,9 @@ def take_out(out: object, dtype: DType, shape: tuple[int, ...]) -> NDArray:
     """A view of `out` to write a result into, in whatever layout and byte order `out` has."""
     if isinstance(out, np.ndarray):
         view = _plain(out)
-    elif _is(out, "torch", "Tensor"):
+    elif _library_of(type(out)) is torch_tensors:
         view = torch_tensors.writable_view(out)
-    elif _is(out, "mlx.core", "array"):
+    elif _library_of(type(out)) is mlx_arrays:
         raise TypeError(
             "out cannot be an MLX array, since its copies share its memory. "
             "Leave out= off and use the result."
@@ -129,15 +130,27 @@ def take_out(out: object, dtype: DType, shape: tuple[int, ...]) -> NDArray:
     return view
 
 
-def _is(value: object, module_name: str, class_name: str) -> bool:
+def _find_library(kind: type) -> ModuleType | None:
+    """NumPy, or the module here that takes arrays of that class."""
+    if issubclass(kind, np.ndarray | np.generic):
+        return np
+    if _is(kind, "torch", "Tensor"):
+        return torch_tensors
+    return mlx_arrays if _is(kind, "mlx.core", "array") else None
+
+
+_library_of: Callable[[type], ModuleType | None] = functools.lru_cache(256)(_find_library)
+
+
+def _is(kind: type, module_name: str, class_name: str) -> bool:
     module: ModuleType | None = sys.modules.get(module_name)
     # The class is missing while another thread is still importing the module.
     cls = getattr(module, class_name, None)
-    return isinstance(cls, type) and isinstance(value, cls)
+    return isinstance(cls, type) and issubclass(kind, cls)
 
 
 def _plain(x: NDArray | np.generic) -> NDArray:
-    if type(x) is not np.ndarray and _is(x, "numpy.ma", "MaskedArray"):
+    if type(x) is not np.ndarray and _is(type(x), "numpy.ma", "MaskedArray"):
         raise TypeError("a masked array would lose its mask. Pass x.filled(value) or x.data.")
     return np.asarray(x)
 

@@ -55,16 +55,18 @@ def native(dtype: DType) -> DType:
 
 def from_numpy(array: NDArray, kind: Kind) -> Input:
     """A view of `array` if its layout will do, else a copy: now if small, later if large."""
-    dtype = native(array.dtype)
-    if array.nbytes > thresholds.COPY_BYTES and not _is_packed(array):
-        return Input(dtype, array.shape, kind, None, lambda: packed(array), borrows=True)
-    ready = packed(array)
-    return Input(dtype, array.shape, kind, ready, lambda: ready, borrows=False)
+    dtype, flags = native(array.dtype), array.flags
+    if not (flags.c_contiguous and flags.aligned and array.dtype.isnative):
+        if array.nbytes > thresholds.COPY_BYTES:
+            return Input(dtype, array.shape, kind, None, functools.partial(packed, array), True)
+        array = packed(array)
+    return Input(dtype, array.shape, kind, array, array.view, False)
 
 
 def packed(array: NDArray) -> NDArray:
     """`array` if it is C-contiguous, aligned and in native order, else a copy that is."""
-    if _is_packed(array):
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
     dtype = native(array.dtype)
     if is_numpys_own(dtype):
@@ -75,11 +77,7 @@ def packed(array: NDArray) -> NDArray:
     return source.astype(bits, order="C").view(dtype)
 
 
+@functools.cache
 def is_numpys_own(dtype: DType) -> bool:
     """False for the types that ml_dtypes adds, which other libraries cannot take from NumPy."""
     return dtype.type.__module__ == "numpy"
-
-
-def _is_packed(array: NDArray) -> bool:
-    flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype.isnative

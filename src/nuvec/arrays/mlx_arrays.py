@@ -1,50 +1,49 @@
 """MLX arrays, which may not have been computed yet.
 
 Only the thread that built a graph can schedule it, but any thread can wait for it, and does so
-without the GIL. MLX has no way to ask whether an array is ready, so the wait is always deferred.
-Scheduling itself waits once MLX's queue is full (about 50 operations on the CPU); nothing outside
-MLX can move that wait to another thread.
+without the GIL. So an array that is not computed is scheduled at the call, and waited for in a
+worker. Scheduling itself waits once MLX's queue is full (about 50 operations on the CPU); nothing
+outside MLX can move that wait to another thread.
 """
 
 import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy as np
 
+from nuvec import importing
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray
-from nuvec.arrays.inputs import Input, Kind, packed
+from nuvec.arrays.inputs import Input, Kind, from_numpy, packed
 
 
 def take(array: Any) -> Input:
-    mx = sys.modules["mlx.core"]
-    dtype, shape, _ = like(array)
-    if array.dtype == mx.bfloat16:  # NumPy cannot read it from a buffer.
-        array = array.view(mx.uint16, stream=mx.cpu)
-    # An array of our own, which shares the memory if it can. Two threads that wait on the same
-    # array crash MLX, and `array += 1` would reuse memory that no other array refers to.
-    held = mx.contiguous(array, stream=mx.cpu)
+    mx, dtype, shape = sys.modules["mlx.core"], dtype_of(array.dtype), array.shape
+    # A reference of our own, since `array += 1` would reuse memory that has no other.
+    held = array.__copy__()
     try:
-        mx.async_eval(held)
-    except ValueError as error:
-        if "transformation" not in str(error):
-            raise
-        raise ValueError(
-            "nuvec's calls cannot be traced, so they cannot take an array inside mx.grad, "
-            "mx.compile or mx.vmap. Make the call outside the transformed function, on what that "
-            "returns, or use mx.distributed inside it, which nuvec.mlx puts on nuvec."
-        ) from None
+        is_computed = _readiness_test(mx)(held)
+    except RuntimeError as error:
+        return Input(dtype, shape, MLX, None, functools.partial(_raise, error), False)
+    if is_computed:
+        _schedule(mx, held)  # It refuses one that is being traced.
+        if (memory := memoryview(held)).c_contiguous:
+            return from_numpy(np.ndarray(shape, dtype, memory), MLX)
+    # A new array, which shares the memory if it can. Two threads that wait on one crash MLX.
+    held = mx.contiguous(held, stream=mx.cpu)
+    _schedule(mx, held)
 
     def produce() -> NDArray:
         mx.eval(held)  # Raises what went wrong, which taking the buffer cannot.
-        return packed(np.asarray(memoryview(held))).view(dtype)
+        return packed(np.ndarray(shape, dtype, memoryview(held)))
 
-    return Input(dtype, shape, MLX, None, produce, borrows=False)
+    return Input(dtype, shape, MLX, None, produce, False)
 
 
 def like(array: Any) -> tuple[DType, tuple[int, ...], Kind]:
-    return dtype_of(array.dtype), tuple(array.shape), MLX
+    return dtype_of(array.dtype), array.shape, MLX
 
 
 @functools.cache
@@ -55,6 +54,36 @@ def dtype_of(mlx_dtype: Any) -> DType:
         raise TypeError(f"nuvec cannot carry {mlx_dtype}. View the array as mx.uint8.") from None
 
 
+@functools.cache
+def _readiness_test(mx: Any) -> Callable[[Any], bool]:
+    """Only MLX's C++ can tell whether an array is computed. Without that, none counts as such."""
+    try:
+        native = importing.load("nuvec._mlx")
+    except ImportError:
+        return lambda array: False
+    lacks = native.bind(mx.__file__.encode(errors="surrogateescape"))
+    if lacks or not native.finds_array(mx.array(0), mx.array.__basicsize__):
+        return lambda array: False
+    return native.is_computed  # type: ignore[no-any-return]
+
+
+def _schedule(mx: Any, array: Any) -> None:
+    try:
+        mx.async_eval(array)
+    except ValueError as error:
+        if "transformation" not in str(error):
+            raise
+        raise ValueError(
+            "nuvec's calls cannot be traced, so they cannot take an array inside mx.grad, "
+            "mx.compile or mx.vmap. Make the call outside the transformed function, on what that "
+            "returns, or use mx.distributed inside it, which nuvec.mlx puts on nuvec."
+        ) from None
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
 def _wrap(result: NDArray) -> Any:
     mx = sys.modules["mlx.core"]
     name = dtypes.name_of(result.dtype)
@@ -63,7 +92,7 @@ def _wrap(result: NDArray) -> Any:
         raise TypeError(f"MLX has no {name}; pass a NumPy array to receive it")
     # A copy. On Metal, mx.asarray would adopt the buffer, and free it in a stream's callback that
     # takes the GIL. That deadlocks with any call of MLX's that holds the GIL while it waits.
-    return mx.array(result, dtype=mlx_dtype)  # Without a dtype, float64 would become float32.
+    return mx.array(result, mlx_dtype)  # Without a dtype, float64 would become float32.
 
 
 MLX = Kind("mlx", _wrap)

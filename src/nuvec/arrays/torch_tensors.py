@@ -1,5 +1,6 @@
 """PyTorch CPU tensors, which share their memory with NumPy in both directions."""
 
+import ctypes
 import functools
 import sys
 from typing import Any
@@ -15,10 +16,10 @@ from nuvec.config import thresholds
 def take(tensor: Any) -> Input:
     dtype, shape, _ = like(tensor)
     if not (tensor.is_conj() or tensor.is_neg()):
-        return from_numpy(_view(tensor, dtype), TORCH)
+        return from_numpy(_view(tensor, dtype, shape), TORCH)
 
     def resolved() -> NDArray:
-        return _view(tensor.resolve_conj().resolve_neg(), dtype)
+        return _view(tensor.resolve_conj().resolve_neg(), dtype, shape)
 
     if tensor.nbytes <= thresholds.COPY_BYTES:
         return from_numpy(resolved(), TORCH)
@@ -33,7 +34,7 @@ def like(tensor: Any) -> tuple[DType, tuple[int, ...], Kind]:
         )
     if tensor.is_nested:
         raise TypeError("a nested tensor has no one shape. Pass its parts, from tensor.unbind().")
-    if tensor.layout != sys.modules["torch"].strided:
+    if tensor.layout is not sys.modules["torch"].strided:
         raise TypeError(f"the tensor has the layout {tensor.layout}. Pass tensor.to_dense().")
     if tensor.requires_grad:
         raise TypeError(
@@ -43,7 +44,9 @@ def like(tensor: Any) -> tuple[DType, tuple[int, ...], Kind]:
 
 
 def view_of(tensor: Any) -> NDArray | None:
-    return None if tensor.is_conj() or tensor.is_neg() else _view(tensor, dtype_of(tensor.dtype))
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    return _view(tensor, dtype_of(tensor.dtype), tensor.shape)
 
 
 def mark_written(tensor: Any) -> None:
@@ -53,13 +56,13 @@ def mark_written(tensor: Any) -> None:
 
 
 def writable_view(tensor: Any) -> NDArray:
-    dtype, _, _ = like(tensor)
+    dtype, shape, _ = like(tensor)
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(
             "out is a conjugated or negated view of another tensor. "
             "Pass out.resolve_conj().resolve_neg()."
         )
-    return _view(tensor, dtype)
+    return _view(tensor, dtype, shape)
 
 
 @functools.cache
@@ -72,35 +75,39 @@ def dtype_of(torch_dtype: Any) -> DType:
         ) from None
 
 
-class _Memory:
-    """Shows NumPy a tensor's memory. `tensor.numpy()` would forbid resizing it, for ever."""
+class _Memory(ctypes.c_char * (1 << 48)):  # type: ignore[misc]
+    """Shows NumPy the memory from an address on.
 
-    __slots__ = ("__array_interface__", "storage")
+    `tensor.numpy()` would forbid resizing the storage for ever, and FSDP resizes it.
+    """
 
-    def __init__(self, tensor: Any, itemsize: int) -> None:
-        self.storage, start = tensor.untyped_storage(), tensor.data_ptr()
-        shape, strides, extent = tuple(tensor.shape), None, tensor.nbytes
-        if not tensor.is_contiguous():
-            strides = tuple(stride * itemsize for stride in tensor.stride())
-            extent = itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        if not start or tensor.storage_offset() * itemsize + extent > self.storage.nbytes():
-            raise RuntimeError("its storage has been freed, or is smaller than its shape")
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (start, False),
-            "typestr": f"|V{itemsize}",
-            "shape": shape,
-            "strides": strides,
-        }
+    __slots__ = ("storage",)
 
 
-def _view(tensor: Any, dtype: DType) -> NDArray:
+def memory_of(
+    tensor: Any, dtype: DType, shape: tuple[int, ...], strides: list[int] | None = None
+) -> NDArray:
+    """A view that keeps the storage alive. `RuntimeError` if that is too small."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    storage, start, itemsize = tensor.untyped_storage(), tensor.data_ptr(), dtype.itemsize
+    extent = tensor.nbytes
+    if strides:
+        extent = itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    if not start or tensor.storage_offset() * itemsize + extent > storage.nbytes():
+        raise RuntimeError("the tensor's storage has been freed, or is smaller than its shape")
+    memory = _Memory.from_address(start)
+    memory.storage = storage
+    return np.ndarray(shape, dtype, memory, 0, strides)
+
+
+def _view(tensor: Any, dtype: DType, shape: tuple[int, ...]) -> NDArray:
     try:
         if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
             raise RuntimeError("its class handles its own operations")
-        if not tensor.numel():
-            return np.empty(tuple(tensor.shape), dtype)
-        return np.asarray(_Memory(tensor, dtype.itemsize)).view(dtype)
+        if tensor.is_contiguous():
+            return memory_of(tensor, dtype, shape)
+        return memory_of(tensor, dtype, shape, [step * dtype.itemsize for step in tensor.stride()])
     except RuntimeError as error:
         raise TypeError(
             f"this {type(tensor).__name__} has no memory of its own to read ({error}). "
@@ -109,20 +116,19 @@ def _view(tensor: Any, dtype: DType) -> NDArray:
 
 
 def _wrap(result: NDArray) -> Any:
-    torch = sys.modules["torch"]
-    torch_dtype = _torch_dtype(dtypes.name_of(result.dtype))
-    if not result.flags.writeable:  # PyTorch has no read-only tensors.
-        result = result.copy()
-    if is_numpys_own(result.dtype):
-        return torch.from_numpy(result)
-    return torch.from_numpy(result.view(f"i{result.itemsize}")).view(torch_dtype)
+    # PyTorch has no read-only tensors.
+    return _adopter(result.dtype)(result if result.flags.writeable else result.copy())
 
 
-def _torch_dtype(name: str) -> Any:
-    try:
-        return getattr(sys.modules["torch"], name)
-    except AttributeError:
-        raise TypeError(f"PyTorch has no {name}; pass a NumPy array to receive it") from None
+@functools.cache
+def _adopter(dtype: DType) -> Any:
+    torch, name = sys.modules["torch"], dtypes.name_of(dtype)
+    if not hasattr(torch, name):
+        raise TypeError(f"PyTorch has no {name}; pass a NumPy array to receive it")
+    if is_numpys_own(dtype):
+        return torch.from_numpy
+    bits, torch_dtype = np.dtype(f"i{dtype.itemsize}"), getattr(torch, name)
+    return lambda result: torch.from_numpy(result.view(bits)).view(torch_dtype)
 
 
 TORCH = Kind("torch", _wrap)

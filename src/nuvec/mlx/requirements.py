@@ -108,7 +108,7 @@ def _difference(mx: Any) -> str | None:
         a, b = whole[:2], whole[2:]
         mx.eval(a, b)
         mx.eval(a, b)  # Only now does it count them as available.
-        if not _mlx.knows_layout(a, b, a + b, mx.array.__basicsize__):
+        if not (_mlx.finds_array(a, mx.array.__basicsize__) and _mlx.knows_layout(a, b, a + b)):
             return "its arrays are laid out differently"
         for number, name in enumerate(dtypes.ELEMENTS):
             dtype = getattr(mx, "bool_" if name == "bool" else name, None)

@@ -4,31 +4,19 @@ Calls are flat because ranks need not agree on shapes under gloo. As there, writ
 not count as a change for autograd.
 """
 
-import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
-from nuvec.arrays import dtypes
-from nuvec.arrays.dtypes import DType, NDArray
+from nuvec.arrays.dtypes import NDArray
+from nuvec.arrays.torch_tensors import dtype_of, memory_of
 from nuvec.torch.errors import left_out
 
 Tensor: TypeAlias = Any
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
-
-
-class _Memory(ctypes.c_char * (1 << 48)):  # type: ignore[misc]
-    """Shows NumPy the memory from an address on, faster than `__array_interface__` does.
-
-    `tensor.numpy()` would forbid resizing the storage, which FSDP does.
-    """
-
-    __slots__ = ("storage",)
 
 
 def read(tensor: Tensor) -> NDArray:
@@ -77,20 +65,8 @@ def _unwrapped(tensor: Tensor) -> Tensor:
 
 
 def _view(tensor: Tensor) -> NDArray:
-    dtype, count = _dtype(tensor.dtype), tensor.numel()
-    if not count:
-        return np.empty(0, dtype)
-    storage, address = tensor.untyped_storage(), tensor.data_ptr()
-    if not address or (tensor.storage_offset() + count) * dtype.itemsize > storage.nbytes():
-        raise RuntimeError("the tensor's storage has been freed, or is smaller than its shape")
-    memory = _Memory.from_address(address)
-    memory.storage = storage
-    return np.frombuffer(memory, dtype, count)
-
-
-@functools.cache
-def _dtype(torch_dtype: Any) -> DType:
     try:
-        return dtypes.named(str(torch_dtype).removeprefix("torch."))
-    except ValueError:
-        raise left_out(f"{torch_dtype}. View the tensor as torch.uint8") from None
+        dtype = dtype_of(tensor.dtype)
+    except TypeError:
+        raise left_out(f"{tensor.dtype}. View the tensor as torch.uint8") from None
+    return memory_of(tensor, dtype, (tensor.numel(),))

@@ -59,8 +59,10 @@ def test_every_bit_survives_the_trip(name):
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
-def test_updating_the_array_after_the_call_does_not_change_the_input(dtype):
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_updating_the_array_after_the_call_does_not_change_the_input(dtype, is_lazy):
     x = mx.array([1, 2], dtype)
+    x = x * 1 if is_lazy else x
     data = take(x).produce()
     x += 5
     mx.eval(x)
@@ -80,9 +82,35 @@ def test_other_threads_run_while_a_lazy_array_is_computed(worker):
     assert (result.result() == 1).all()
 
 
-def test_a_computed_array_is_not_copied():
+def test_a_computed_array_is_not_copied_and_needs_no_worker():
     x = mx.arange(100_000)
+    assert take(x).array is None
     assert np.shares_memory(np.asarray(x), take(x).produce())
+    assert np.shares_memory(np.asarray(x), take(x).array)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x, lambda x: x[1:], lambda x: x[1, 1], lambda x: x[:0], lambda x: x.T],
+    ids=["whole", "rows", "0-d", "empty", "transposed"],
+)
+def test_a_computed_view_gives_the_values_that_it_shows(view, name):
+    values = np.arange(12, dtype="i4").reshape(3, 4)
+    mx.eval(x := view(mx.array(values).astype(getattr(mx, name))))
+    data = take(x).produce()
+    assert (data.shape, data.tobytes()) == (x.shape, view(values).astype(data.dtype).tobytes())
+
+
+def test_an_array_whose_evaluation_has_failed_raises_when_it_is_produced():
+    stream = mx.new_stream(mx.cpu)
+    mx.async_eval(x := mx.linalg.inv(mx.zeros((2, 2)), stream=stream))
+    mx.async_eval(mx.zeros(1, stream=stream))
+    for _ in range(1000):  # Its stream has long finished by the last of these.
+        mx.eval(mx.ones(2) + 1)
+    taken = take(x)
+    with pytest.raises(RuntimeError, match="LU factorization"):
+        taken.produce()
 
 
 def test_the_caller_and_two_calls_may_wait_for_one_array_at_once():
