@@ -12,21 +12,19 @@ NATIVE = SOURCE / "native"
 
 # Each layer imports only from itself and from those above it.
 LAYERS = [
-    "importing",
     "errors _native",
     "config plans wire arrays",
     "protocol",
     "hostfile net",
-    "forming",
     "engines",
-    "runtime observe",
+    "runtime observe forming",
     "api jaccl __init__ files",
     "sharded serving mlx testing cli __main__ pytest_nuvec",
     "torch nuvec_torch",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 C_FOLDERS = ["kernels", "transport", "core", "mlx", "python"]
-INTERFACE = {f"nuvec.api.{name}" for name in ("internal", "group", "health", "backends", "ring")}
+INTERFACE = {f"nuvec.api.{name}" for name in ("internal", "group", "health", "backends", "forming")}
 IO_MODULES = {"anyio", "asyncio", "concurrent", "os", "socket", "ssl", "threading", "time"}
 
 
@@ -99,6 +97,11 @@ def test_it_touches_no_socket_clock_thread_or_lock(part):
 def test_the_runtime_knows_of_no_single_collective():
     for _, used in used_by("runtime", "protocol"):
         assert {other for other in used if other.startswith("nuvec.plans")} <= {"nuvec.plans.steps"}
+
+
+def test_the_runtime_knows_of_forming_only_its_place_in_a_job_that_heals():
+    for _, used in used_by("runtime", "observe"):
+        assert {other for other in used if "forming." in other} <= {"nuvec.forming.member"}
 
 
 def test_only_the_session_and_the_cache_take_a_lock():

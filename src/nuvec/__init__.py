@@ -13,7 +13,6 @@ import importlib
 import logging
 from typing import TYPE_CHECKING
 
-from nuvec import importing as _importing
 from nuvec.api.entry import init_backend, init_with, is_available
 from nuvec.config.options import Backend, Options
 from nuvec.errors import (
@@ -113,7 +112,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
             return importlib.import_module(f"nuvec.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'nuvec' has no attribute {name!r}")
-        home = _importing.load(f"nuvec.{_HOMES.get(name, 'api.shortcuts')}")
+        home = importlib.import_module(f"nuvec.{_HOMES.get(name, 'api.shortcuts')}")
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list[str]:

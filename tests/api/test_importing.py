@@ -93,32 +93,6 @@ def test_the_loop_runs_while_the_rest_is_loaded(backend):
     assert output_of(_HELD_UP, program) == "1\n"
 
 
-@pytest.mark.parametrize(
-    ("use", "held_up"),
-    [
-        ("asyncio.run(nuvec.init_backend())", "nuvec.api.group"),
-        ("asyncio.run(nuvec.init_backend())", "nuvec.engines.stream.executor"),
-        ("nuvec.Group", "nuvec.api.group"),
-        ('nuvec.Group and nuvec.arrays.dtypes.named("bfloat16")', "ml_dtypes._finfo"),
-    ],
-)
-def test_a_child_that_is_forked_while_a_part_is_loaded_can_use_it(use, held_up):
-    program = f"""
-        import asyncio, os, signal, warnings, nuvec
-        warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
-        os.register_at_fork(before=released.set)
-        thread = threading.Thread(target=lambda: {use})
-        thread.start()
-        entered.wait()
-        if not os.fork():
-            signal.alarm(20)
-            {use}
-            os._exit(0)
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
-    """
-    assert output_of(_HELD_UP.replace("nuvec.api.group", held_up), program) == "0\n"
-
-
 def test_an_exit_handler_from_before_forming_can_still_use_its_group(hosts):
     program = """
         import asyncio, atexit, nuvec

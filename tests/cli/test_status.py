@@ -14,7 +14,7 @@ import pytest
 
 import nuvec
 from nuvec import Options, jaccl
-from nuvec.api import ring
+from nuvec.api import forming
 from nuvec.api.forming import formed
 from nuvec.cli import main, running_jobs
 from nuvec.config.addresses import Address
@@ -169,7 +169,7 @@ async def assert_rank_0s_address_is_enough(status, ports, way):
                 )
                 return jaccl.init_with(config, options)
             at = address if rank else Address(own, address.port)
-            return formed(ring.form(RendezvousSetup(at, rank, 4), options))
+            return formed(forming.form(RendezvousSetup(at, rank, 4), options))
 
         for _ in range(2):  # The second forms while the first is open.
             groups += await asyncio.gather(*map(join, range(4)))

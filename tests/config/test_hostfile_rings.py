@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nuvec import Backend
-from nuvec.api import ring
+from nuvec.api import forming
 from nuvec.config import environment
 from tests.support.forming import Proxy, on_service_loop, options
 from tests.support.variables import Variables
@@ -32,7 +32,7 @@ def sum_over(monkeypatch, tmp_path):
 
 
 async def summed(setup):
-    async with await ring.form(setup, options()) as group:
+    async with await forming.form(setup, options()) as group:
         return np.array_equal(await group.all_sum(X), setup.size * X)
 
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from nuvec import jaccl
-from nuvec.api import ring
+import nuvec
+from nuvec.api import forming
 from nuvec.config.environment import JacclSetup, RendezvousSetup, RingSetup
 from nuvec.engines.emulator import Cluster
 from nuvec.errors import GroupTimeoutError, PeerLostError
@@ -24,12 +24,12 @@ def form(request, ports):
     async def form_rank(rank, **changes):
         if kind == "jaccl":
             setup = JacclSetup(rank, cluster.matrix, hosts[0][0], False)
-            return await jaccl.form(setup, options(**changes), library=cluster.library(rank))
+            return await forming.form(setup, options(**changes), library=cluster.library(rank))
         if kind == "rendezvous":
-            return await ring.form(RendezvousSetup(hosts[0][0], rank, 2), options(**changes))
+            return await forming.form(RendezvousSetup(hosts[0][0], rank, 2), options(**changes))
         if kind == "mlx":
             changes |= {"wire": "mlx", "key": None}
-        return await ring.form(RingSetup(hosts, rank), options(**changes))
+        return await forming.form(RingSetup(hosts, rank), options(**changes))
 
     with Cluster(2) as cluster:
         yield form_rank
@@ -57,7 +57,7 @@ async def test_form_timeout_bounds_the_cabling(ports):
     with Cluster(2) as cluster:
         setup = JacclSetup(0, cluster.matrix, root, False)
         limits = options(timeout=1000, form_timeout=0.4)
-        first = asyncio.create_task(jaccl.form(setup, limits, library=cluster.library(0)))
+        first = asyncio.create_task(forming.form(setup, limits, library=cluster.library(0)))
         with (
             await formed(form_star(root, 1, 2, options(), purpose=Purpose.JACCL)),
             pytest.raises(GroupTimeoutError, match=r"0\.4 s.*stopped answering.*form_timeout"),
@@ -90,7 +90,7 @@ async def test_a_rank_that_has_formed_does_not_lose_neighbours_that_have_not(
     hosts, slow = ports.hosts(4, wires=2), SlowRank(monkeypatch, 2)
     limits = options(timeout=0.4, form_timeout=20, **changes)
     first, *others = (
-        asyncio.wrap_future(service.spawn(ring.form(RingSetup(hosts, rank), limits)))
+        asyncio.wrap_future(service.spawn(forming.form(RingSetup(hosts, rank), limits)))
         for rank in range(4)
     )
     groups = [await first]
@@ -122,11 +122,11 @@ async def test_a_direct_link_waits_for_a_rank_that_is_still_forming(ports, monke
 async def test_but_not_for_one_that_has_left_and_forms_its_next_group(ports):
     hosts = [[str(address) for address in host] for host in ports.hosts(4)]
     limits = options(timeout=2, form_timeout=600)
-    zero, *others = await asyncio.gather(*(ring.init_with(hosts, r, limits) for r in range(4)))
+    zero, *others = await asyncio.gather(*(nuvec.init_with(hosts, r, limits) for r in range(4)))
     async with zero:
         for rank in (1, 3, 2):  # The first two cut the ring, so the last goodbye is lost.
             await others[rank - 1].aclose()
-        again = asyncio.create_task(ring.init_with(hosts, 2, limits))
+        again = asyncio.create_task(nuvec.init_with(hosts, 2, limits))
         with pytest.raises(PeerLostError, match="has left"):
             await asyncio.wait_for(zero.send_object(1, 2), 20)
         again.cancel()

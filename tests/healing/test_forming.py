@@ -10,10 +10,11 @@ import pytest
 
 import nuvec
 from nuvec import Options, testing
-from nuvec.api import ring
+from nuvec.api import forming
 from nuvec.api.forming import Forming
 from nuvec.api.internal import members, session_of
 from nuvec.config.environment import RingSetup
+from nuvec.forming import tcp
 from nuvec.net import service
 from nuvec.testing.isolation import isolated
 from tests.forming.test_ring import fake_resolver
@@ -27,7 +28,7 @@ def join(ports):
 
     def join_as(rank, **changes):
         settings = options(**{"min_size": 2, **changes})
-        return asyncio.ensure_future(ring.init_with(hosts, rank, settings))
+        return asyncio.ensure_future(nuvec.init_with(hosts, rank, settings))
 
     with isolated():
         yield join_as
@@ -65,7 +66,7 @@ async def test_another_min_size_turns_away_only_the_rank_that_has_it(ports):
 
     def join(rank, **changes):
         settings = options(**{"min_size": 2, **changes})
-        return asyncio.ensure_future(ring.init_with(hosts, rank, settings))
+        return asyncio.ensure_future(nuvec.init_with(hosts, rank, settings))
 
     with isolated():
         groups = await form_without_the_rest(join, 0, 1)
@@ -95,7 +96,7 @@ async def test_a_cancel_just_as_a_view_is_abandoned_ends_the_wait(join, monkeypa
         await asyncio.Event().wait()
 
     attempts = []
-    monkeypatch.setattr(ring, "_form_view", lambda *args: attempts.append(args[1]) or stall(*args))
+    monkeypatch.setattr(tcp, "_form_view", lambda *args: attempts.append(args[1]) or stall(*args))
     waits = [join(rank) for rank in range(3)]
     done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     assert isinstance(done.pop().exception(), concurrent.futures.CancelledError)
@@ -110,7 +111,7 @@ async def test_a_group_that_forms_as_it_is_cancelled_gives_up_its_port(ports, is
     async def form():
         while True:
             with contextlib.suppress(nuvec.GroupTimeoutError):
-                groups.append(await ring.form(setup, options(min_size=1, form_timeout=0.2)))
+                groups.append(await forming.form(setup, options(min_size=1, form_timeout=0.2)))
                 break
         if is_swallowed:  # as by a cancel scope that ends at the same moment
             with contextlib.suppress(asyncio.CancelledError):
@@ -119,9 +120,9 @@ async def test_a_group_that_forms_as_it_is_cancelled_gives_up_its_port(ports, is
 
     setup, groups = RingSetup(ports.hosts(2), 0), []
     with isolated():
-        forming = Forming(form())
+        attempt = Forming(form())
         await until(lambda: groups)
-        forming.call_off()
+        attempt.call_off()
         await until(lambda: not (groups[0].health() or members))
 
 
@@ -130,7 +131,7 @@ async def test_ranks_whose_names_are_all_loopback_may_share_a_port(ports, monkey
     port = ports.address().port
     hosts = [[f"a.test:{port}"], [f"b.test:{port}"]]
     with isolated():
-        joins = (ring.init_with(hosts, rank, options(min_size=2)) for rank in range(2))
+        joins = (nuvec.init_with(hosts, rank, options(min_size=2)) for rank in range(2))
         assert [group.members for group in await asyncio.gather(*joins)] == [(0, 1)] * 2
 
 

@@ -94,14 +94,14 @@ def test_it_is_available_exactly_when_the_library_lists_a_device(variables, tmp_
 async def test_a_lone_rank_with_a_wrong_device_does_not_wait_out_the_timeout(
     coordinator, monkeypatch
 ):
-    monkeypatch.setattr(jaccl, "_TIME_TO_TELL", 0.05)
+    monkeypatch.setattr("nuvec.forming.jaccl._TIME_TO_TELL", 0.05)
     with Cluster(2) as cluster, pytest.raises(ConfigError, match=r"names rdma_en3.*has rdma_en2"):
         config = jaccl.Config(1, PAIR, coordinator, _library=cluster.library(1))
         await asyncio.wait_for(jaccl.init_with(config, Options(timeout=600)), 60)
 
 
 async def test_a_wrong_device_on_one_rank_is_explained_on_the_other(coordinator, monkeypatch):
-    monkeypatch.setattr(jaccl, "_TIME_TO_TELL", 30)
+    monkeypatch.setattr("nuvec.forming.jaccl._TIME_TO_TELL", 30)
     with Cluster(2) as cluster:
         configs = [jaccl.Config(r, PAIR, coordinator, _library=cluster.library(r)) for r in (0, 1)]
         for error in await asyncio.gather(*map(jaccl.init_with, configs), return_exceptions=True):

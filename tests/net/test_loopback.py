@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from nuvec import ConfigError, GroupTimeoutError, Options, jaccl
-from nuvec.api import forming, ring
+from nuvec.api import forming
 from nuvec.api.internal import status_at
 from nuvec.cli import main
 from nuvec.config.addresses import Address
@@ -111,7 +111,7 @@ async def test_so_does_one_that_meets_at_the_machines_name(stopped, ports, min_s
     options, address = Options(min_size=min_size, advertise=advertise), ports.address()
     setups = [RendezvousSetup(Address("mini-1", address.port), rank, 2) for rank in range(2)]
     with isolated():
-        groups = await asyncio.gather(*(forming.formed(ring.form(s, options)) for s in setups))
+        groups = await asyncio.gather(*(forming.formed(forming.form(s, options)) for s in setups))
         assert [group.size for group in groups] == [2, 2]
     assert not stopped
 
@@ -152,7 +152,7 @@ async def test_every_rank_refuses_a_hostfile_with_one_rank_outside(stopped, port
     hosts = [*ports.hosts(3), [Address(host, 32323)]]
     for rank in range(4):
         with pytest.raises(ConfigError, match=f"{host}:32323.*keygen"):
-            await ring.form(RingSetup(hosts, rank), Options(timeout=3600, min_size=min_size))
+            await forming.form(RingSetup(hosts, rank), Options(timeout=3600, min_size=min_size))
     assert not stopped
 
 
@@ -171,7 +171,7 @@ async def test_every_rank_refuses_a_hostfile_with_one_rank_outside(stopped, port
 async def test_a_rendezvous_outside_is_refused(stopped, ports, host, rank, advertise, min_size):
     setup = RendezvousSetup(Address(host, ports.address().port), rank, 2)
     with pytest.raises(ConfigError, match=REFUSED):
-        await ring.form(setup, Options(timeout=3600, min_size=min_size, advertise=advertise))
+        await forming.form(setup, Options(timeout=3600, min_size=min_size, advertise=advertise))
     assert not stopped
 
 

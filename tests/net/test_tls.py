@@ -3,11 +3,9 @@ import hashlib
 import itertools
 import random
 import socket
-import sys
 
 import pytest
 
-from nuvec.errors import ConfigError
 from nuvec.forming.ring import form_ring
 from nuvec.net import native_tls, tls
 from nuvec.net.stream import PlainStream, receive_exactly
@@ -119,10 +117,3 @@ async def test_each_engine_moves_to_a_new_key_after_so_many_records(ports, monke
                 assert await receive_exactly(far.data[0], len(SECRET)) == SECRET
             # RFC 8446: a record adds 22 bytes, and a KeyUpdate is a message of 5.
             assert sum(map(len, proxy.sent)) - before == 12 * (len(SECRET) + 22) + 3 * (5 + 22)
-
-
-@on_service_loop
-async def test_without_cryptography_it_says_what_to_install(ports, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cryptography", None)
-    with pytest.raises(ConfigError, match="tls extra"):
-        await form_ring(ports.hosts(2), 0, options(encrypt=True))

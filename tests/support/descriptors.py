@@ -37,7 +37,7 @@ def _open_count():
 
 async def _form():
     setup = environment.describe(nuvec.Backend.ANY, strict=True, last_read={})
-    forming = service.spawn(backends.form(setup, nuvec.Options.from_env()))
+    forming = service.spawn(backends.cache().form(setup, nuvec.Options.from_env()))
     return await asyncio.wrap_future(forming)
 
 

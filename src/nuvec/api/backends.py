@@ -1,4 +1,4 @@
-"""`init_backend`, the cache of groups behind it, and the default group."""
+"""The cache of groups behind `init_backend`, and the default group."""
 
 import asyncio
 import concurrent.futures
@@ -11,15 +11,14 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from nuvec.api import healing, ring
-from nuvec.api.forming import Forming
+from nuvec.api.forming import Forming, check, form
 from nuvec.api.group import Group, scope_of
 from nuvec.config import environment
 from nuvec.config.environment import JacclSetup, Setup
-from nuvec.config.options import Backend, Options, check_complete, given, key_bytes
+from nuvec.config.options import Backend, Options, given, key_bytes
 from nuvec.errors import ConfigError, NuvecError
+from nuvec.forming import healing
 from nuvec.runtime.waiting import ctrl_c
-from nuvec.runtime.waiting.blocking import may_block
 from nuvec.runtime.waiting.call import Call, Pending
 
 
@@ -30,15 +29,6 @@ class _Attempt:
     options: Options
     forming: Forming | None = None
     waiters: int = 0
-
-
-def form(setup: Setup, options: Options) -> Coroutine[Any, Any, Group]:
-    """The coroutine that forms a group on either backend, for the service loop."""
-    if isinstance(setup, JacclSetup):
-        from nuvec import jaccl
-
-        return jaccl.form(setup, options)
-    return ring.form(setup, options)
 
 
 class Cache:
@@ -88,6 +78,7 @@ class Cache:
             )
         return self.default()
 
+    @ctrl_c.protected_async
     async def init(self, backend: Backend, strict: bool, options: Options | None) -> Group:
         with self.lock:
             if group := self._cached(backend, options):
@@ -99,7 +90,7 @@ class Cache:
             setup, resolved = self.describe(backend, strict, options)
             if setup is None:
                 if resolved.engine == "native":
-                    ring.check(resolved)
+                    check(Backend.RING, resolved)
                 healing.check_min_size(resolved, 1)
                 return Group.single()
         return await self._join(setup, resolved, options)
@@ -114,7 +105,7 @@ class Cache:
             if attempt:
                 _check_fits(options, attempt.options, attempt.options.engine)
             else:
-                (check_complete if backend == Backend.JACCL else ring.check)(resolved)
+                check(backend, resolved)
                 attempt = _Attempt(resolved)
                 attempt.forming = Forming(self._form_and_cache(backend, attempt, setup))
                 self._attempts[backend] = attempt
@@ -223,19 +214,8 @@ def swap_cache(new: Cache) -> Cache:
 os.register_at_fork(after_in_child=lambda: cache().after_fork())
 
 
-@may_block
-@ctrl_c.protected_async
-async def init_backend(
-    strict: bool = False, backend: Backend | str = Backend.ANY, *, options: Options | None = None
-) -> Group:
-    """`nuvec.init_backend`, once all is loaded."""
-    if isinstance(strict, str):
-        raise TypeError(
-            f"the first argument is strict; write init_backend(backend={str(strict)!r})"
-        )
-    if options is not None and not isinstance(options, Options):
-        raise TypeError(f"options must be a nuvec.Options, not a {type(options).__name__}")
-    group = await cache().init(environment.backend_named(backend), bool(strict), options)
+def as_seen_here(group: Group) -> Group:
+    """Inside a handler that is served on `group`, its request's view."""
     view = request_view.get()
     return view if view and scope_of(view).communicator is scope_of(group).communicator else group
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from nuvec import importing
 from nuvec.config import descriptors
-from nuvec.config.options import Backend, Options
+from nuvec.config.options import Backend, Options, checked_options
 from nuvec.runtime.waiting.blocking import may_block, this_thread
 
 if TYPE_CHECKING:
@@ -18,12 +17,24 @@ if TYPE_CHECKING:
 else:  # For `typing.get_type_hints`, which then loads `nuvec.Group` like any other first use.
     nuvec = sys.modules["nuvec"]
 
-_is_loaded = False
+_is_loaded = _has_begun = False
 
 
 def _import_the_rest() -> None:
-    global _is_loaded
-    importing.load("nuvec.api.shortcuts")  # and through it, all that a group needs
+    importlib.import_module("nuvec.api.shortcuts")  # and through it, all that a group needs
+
+
+async def _load() -> None:
+    global _is_loaded, _has_begun
+    if _is_loaded:
+        return
+    is_quick = "nuvec.api.backends" in sys.modules and not _has_begun
+    _has_begun = True
+    with descriptors.limit_named("load nuvec"):
+        if is_quick or this_thread.blocks:
+            _import_the_rest()
+        else:
+            await _import_in_a_thread()
     _is_loaded = True
 
 
@@ -35,33 +46,13 @@ async def _import_in_a_thread() -> None:
         limiter = trio.CapacityLimiter(1)
         await trio.to_thread.run_sync(_import_the_rest, abandon_on_cancel=True, limiter=limiter)
         return
-    done: Future[None] = Future()
-    done.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            _import_the_rest()
-        except BaseException as error:
-            done.set_exception(error)
-        else:
-            done.set_result(None)
-
+    pool = ThreadPoolExecutor(1, "nuvec-import")
     try:
-        threading.Thread(target=run, name="nuvec-import").start()
-    except RuntimeError:  # From Python 3.12, an exit handler can start no thread.
-        run()
+        done = pool.submit(_import_the_rest)
+    except RuntimeError:  # No pool takes work once the main thread has ended.
+        return _import_the_rest()
+    pool.shutdown(wait=False)
     await asyncio.wrap_future(done)
-
-
-async def _load() -> None:
-    if _is_loaded:
-        return
-    with descriptors.limit_named("load nuvec"):
-        is_quick = "nuvec.api.backends" in sys.modules and not importing.is_busy()
-        if is_quick or this_thread.blocks:
-            _import_the_rest()
-        else:
-            await _import_in_a_thread()
 
 
 @may_block
@@ -75,10 +66,17 @@ async def init_backend(
     rank does not come. Tasks that call this at once share one forming, which stops only when all
     of them are cancelled. A handler of `nuvec.serving` gets its request's view of the group.
     """
+    if isinstance(strict, str):
+        raise TypeError(
+            f"the first argument is strict; write init_backend(backend={str(strict)!r})"
+        )
+    options = None if options is None else checked_options(options)
     await _load()
     from nuvec.api import backends
+    from nuvec.config.environment import backend_named
 
-    return await backends.init_backend(strict, backend, options=options)
+    group = await backends.cache().init(backend_named(backend), bool(strict), options)
+    return backends.as_seen_here(group)
 
 
 @may_block
@@ -91,10 +89,13 @@ async def init_with(
     `AuthenticationError`, or `GroupTimeoutError` if a rank does not come.
     Cancelling frees the ports.
     """
+    options = Options() if options is None else checked_options(options)
     await _load()
-    from nuvec.api import ring
+    from nuvec.api import forming
+    from nuvec.config import environment, hostfile
 
-    return await ring.init_with(hosts, rank, options)
+    setup = environment.RingSetup(hostfile.checked(hosts, rank), int(rank))
+    return await forming.ring_of(setup, options)
 
 
 def is_available(backend: Backend | str = Backend.ANY) -> bool:

@@ -1,11 +1,17 @@
-"""A forming on the service loop, awaited or called off from any thread."""
+"""Making a `Group` of a forming on the service loop, which any thread awaits or calls off."""
 
 import asyncio
 import concurrent.futures
-from collections.abc import Coroutine
+import socket
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from nuvec.api.group import Group, scope_of
+from nuvec.api.scope import scope_for
+from nuvec.config.environment import JacclSetup, RingSetup, Setup
+from nuvec.config.options import Backend, Options, check_complete
+from nuvec.engines.choice import check_engine
+from nuvec.forming import assemble, healing, tcp
 from nuvec.net import service
 from nuvec.net.farewell import has_served, is_ending
 from nuvec.runtime.waiting import ctrl_c
@@ -13,6 +19,34 @@ from nuvec.runtime.waiting.call import Call, Pending
 
 # Cancelled formings that may still hold their ports. Owned by the service loop.
 _unwinding: set[asyncio.Task[Any]] = set()
+
+
+def check(backend: Backend, options: Options) -> None:
+    """Raise `ConfigError` for final options with which no such group can form."""
+    if backend == Backend.JACCL:
+        from nuvec.forming import jaccl
+
+        jaccl.check(options)
+    check_complete(options)
+    check_engine(options)
+
+
+async def form(
+    setup: Setup, options: Options, listeners: Sequence[socket.socket] = (), **details: Any
+) -> Group:
+    """On the service loop. `listeners` are bound sockets to use for this rank's addresses.
+
+    `details` are for the backend's own `form`.
+    """
+    if isinstance(setup, JacclSetup):
+        from nuvec.forming import jaccl
+
+        made = await jaccl.form(setup, options, [*listeners], **details)
+    else:
+        made = await tcp.form(setup, options, [*listeners], **details)
+    if heals := made.session.healing:
+        heals.form_again = lambda: formed(form(setup, options, **details))
+    return Group(scope_for(made))
 
 
 class Forming:
@@ -59,6 +93,16 @@ class Forming:
         elif self._task and self._task.cancel():
             _unwinding.add(self._task)
             self._task.add_done_callback(_unwinding.discard)
+
+
+@ctrl_c.protected_async
+async def ring_of(setup: RingSetup, options: Options) -> Group:
+    """From the caller's loop or thread. A rank with one address and no peer needs no other loop."""
+    check(Backend.RING, options)
+    healing.check_min_size(options, setup.size)
+    if setup.size == 1 and len(setup.hosts[0]) < 2:
+        return Group(scope_for(assemble.alone(options, Backend.RING)))
+    return await formed(form(setup, options))
 
 
 @ctrl_c.protected_async

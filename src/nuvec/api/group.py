@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, Self, cast, overload
 
 from nuvec import arrays
-from nuvec.api import arguments, assemble, messages
+from nuvec.api import arguments, messages
 from nuvec.api.blocks import TaggedBlock
 from nuvec.api.broadcast import Broadcast
 from nuvec.api.collectives import ArrayT, Started, T
@@ -18,12 +18,13 @@ from nuvec.api.health import Failure, Health
 from nuvec.api.objects import Objects
 from nuvec.api.reductions import Reductions
 from nuvec.api.scatters import Scatters
-from nuvec.api.scope import Scope, checked_tag
+from nuvec.api.scope import Scope, checked_tag, scope_for
 from nuvec.api.split import split
 from nuvec.arrays.dtypes import NDArray
 from nuvec.config import launch_report
 from nuvec.config.options import Backend, Options
 from nuvec.errors import NuvecError
+from nuvec.forming import assemble
 from nuvec.observe.asking import status_of
 from nuvec.observe.stats import LinkStats, OperationStats, Stats, Transport
 from nuvec.observe.status import Status
@@ -57,7 +58,7 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
     @classmethod
     def single(cls) -> Group:
         """A new group of this process alone, with no thread or socket."""
-        return Group(assemble.alone(Options(), Backend.ANY))
+        return Group(scope_for(assemble.alone(Options(), Backend.ANY)))
 
     def __repr__(self) -> str:
         tag = "" if self._scope.tag is None else f", tag={self._scope.tag!r}"
@@ -127,6 +128,7 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
         if not session.healing or not (await self.all_gather_object(self.joining))[0]:
             return self
         session.close(root)
+        assert session.healing.form_again is not None
         return cast(Group, await session.healing.form_again())
 
     # Point to point

@@ -7,7 +7,6 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from nuvec.api import ring
 from nuvec.api.activity import (
     NATIVE,
     Activity,
@@ -19,7 +18,7 @@ from nuvec.api.activity import (
 )
 from nuvec.api.arguments import integer
 from nuvec.api.collectives import ArrayT, Started
-from nuvec.api.forming import formed
+from nuvec.api.forming import form, formed
 from nuvec.api.group import Group, scope_of
 from nuvec.api.reductions import start_sum_of_shares
 from nuvec.api.scope import Scope, checked_tag
@@ -156,7 +155,7 @@ async def init_on(
 
     If it is a part of a job, `members` has the job's number for each rank.
     """
-    return await formed(ring.form(RingSetup(hosts, rank), options, [listener], members))
+    return await formed(form(RingSetup(hosts, rank), options, [listener], members=members))
 
 
 def allow_overlap(group: Group) -> None:

@@ -8,8 +8,9 @@ from typing import Any, Self, TypeAlias
 
 import msgspec
 
-from nuvec.api.plan_cache import PlanCache
+from nuvec.api.plan_cache import MlxPlanCache, PlanCache
 from nuvec.config import thresholds
+from nuvec.forming.assemble import Formed
 from nuvec.protocol.calls.requests import ALL, Block, Tag
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.operations import Reception, Transfer
@@ -85,6 +86,13 @@ class Scope(msgspec.Struct, frozen=True):
             )
         self.plans.check_tags()
         return tag
+
+
+def scope_for(formed: Formed) -> Scope:
+    session, place = formed.session, formed.place
+    if formed.mlx_wires:
+        return Scope.of(session, MlxPlanCache(session.engine, place, formed.mlx_wires))
+    return Scope.of(session, PlanCache(session.engine, place, range(place.size), formed.is_direct))
 
 
 def checked_tag(tag: object) -> Tag:

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from nuvec import importing
-
 NDArray: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
@@ -118,7 +116,8 @@ _add([np.longdouble, np.clongdouble, *(name for name in ELEMENTS if name != "bfl
 
 @functools.cache
 def _load_ml_dtypes() -> None:
-    ml_dtypes = importing.load("ml_dtypes")
+    import ml_dtypes
+
     kinds = ("float", "int", "uint", "bfloat")
     _add([getattr(ml_dtypes, name) for name in dir(ml_dtypes) if name.startswith(kinds)])
 

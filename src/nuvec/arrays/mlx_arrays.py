@@ -7,13 +7,13 @@ outside MLX can move that wait to another thread.
 """
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 
-from nuvec import importing
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import Input, Kind, from_numpy, packed
@@ -58,7 +58,7 @@ def dtype_of(mlx_dtype: Any) -> DType:
 def _readiness_test(mx: Any) -> Callable[[Any], bool]:
     """Only MLX's C++ can tell whether an array is computed. Without that, none counts as such."""
     try:
-        native = importing.load("nuvec._mlx")
+        native = importlib.import_module("nuvec._mlx")
     except ImportError:
         return lambda array: False
     lacks = native.bind(mx.__file__.encode(errors="surrogateescape"))

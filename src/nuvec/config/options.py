@@ -199,6 +199,12 @@ def _is_given(name: str, argument: object, original: Options | None) -> bool:
     return name in given(original) or argument is not getattr(original, name)
 
 
+def checked_options(options: object) -> Options:
+    if not isinstance(options, Options):
+        raise TypeError(f"options must be a nuvec.Options, not a {type(options).__name__}")
+    return options
+
+
 def given(options: Options) -> frozenset[str]:
     """The names of the fields that were passed to `Options`, even with their default values."""
     names: frozenset[str] = vars(options)["_given"]

@@ -9,30 +9,20 @@ import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from nuvec import importing
 from nuvec.config.options import Options
-from nuvec.errors import ConfigError
 from nuvec.net import native_tls
 from nuvec.net.stream import Stream, receive_exactly
 from nuvec.wire.handshake import Agreement, Unproven
-
-_NO_CRYPTOGRAPHY = (
-    "encrypt=True needs the cryptography package. Install nuvec's tls extra: "
-    'pip install ".[tls]" in a clone.'
-)
 
 
 class Certificate:
     """A listener's certificate. Its private key is never on disk in the clear."""
 
     def __init__(self, options: Options) -> None:
-        try:
-            with importing.no_fork:
-                from cryptography import x509
-                from cryptography.hazmat.primitives import hashes, serialization
-                from cryptography.hazmat.primitives.asymmetric import ec
-        except ImportError:
-            raise ConfigError(_NO_CRYPTOGRAPHY) from None
+        from cryptography import x509
+        from cryptography.hazmat.primitives import hashes, serialization
+        from cryptography.hazmat.primitives.asymmetric import ec
+
         key = ec.generate_private_key(ec.SECP256R1())
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "nuvec")])
         now = datetime.datetime.now(datetime.UTC)  # nobody checks the dates
@@ -50,8 +40,7 @@ class Certificate:
                 native_tls.accept, identity=(certificate.public_bytes(der), secret)
             )
         else:
-            with importing.no_fork:
-                from nuvec.net import python_tls
+            from nuvec.net import python_tls
 
             password = secrets.token_hex(32).encode()
             secret = key.private_bytes(pem, pkcs8, serialization.BestAvailableEncryption(password))
@@ -84,9 +73,6 @@ async def _connect(plain: Stream, options: Options) -> tuple[Stream, bytes]:
     """The dialler's end of TLS's handshake, and the fingerprint of the certificate that it saw."""
     if native_tls.is_used(options):
         return await native_tls.connect(plain)
-    try:
-        with importing.no_fork:
-            from nuvec.net import python_tls
-    except ImportError:
-        raise ConfigError(_NO_CRYPTOGRAPHY) from None
+    from nuvec.net import python_tls
+
     return await python_tls.connect(plain)

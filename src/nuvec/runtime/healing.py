@@ -12,7 +12,8 @@ from nuvec.net import service
 class Healing(msgspec.Struct):
     member: Member
     epoch: int
-    form_again: Callable[[], Awaitable[Any]]  # for the caller's loop; gives the next group
+    # For the caller's loop; gives the next group. Whoever makes the group sets it.
+    form_again: Callable[[], Awaitable[Any]] | None = None
     has_ended: bool = False  # the member knows that the group has. Owned by the service loop.
     is_replaced: bool = False  # the member has been asked for the next. Owned by the same.
 

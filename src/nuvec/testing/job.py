@@ -13,8 +13,8 @@ from typing import Self
 
 import anyio
 
-from nuvec import Group, jaccl
-from nuvec.api import ring
+from nuvec import Group
+from nuvec.api.forming import check
 from nuvec.config import environment
 from nuvec.config.addresses import Address
 from nuvec.config.devices import MAX_MESH, Topology
@@ -73,10 +73,9 @@ class Job:
             raise TypeError(f"options must be a nuvec.Options, not a {type(options).__name__}")
         if "key" not in given(options) and options.wire != "mlx":
             options = dataclasses.replace(options, key=secrets.token_hex(16))
-        if environment.backend_named(backend) != Backend.JACCL:
-            ring.check(options)
+        check(named := environment.backend_named(backend), options)
+        if named != Backend.JACCL:
             return cls([options] * size)
-        jaccl.check_options(options)
         return cls([options] * size, cabling="mesh" if size <= MAX_MESH else "ring")
 
     def __enter__(self) -> Self:

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from nuvec import jaccl
-from nuvec.api import backends, ring
+from nuvec.api import backends, forming
 from nuvec.api.group import Group
 from nuvec.api.internal import Session, session_of
 from nuvec.config.environment import JacclSetup, RingSetup, Setup
@@ -104,10 +103,9 @@ class Rank(backends.Cache):
         if isinstance(setup, JacclSetup):
             if self.sessions:
                 self.surroundings.mend()
-            listener = listeners[0] if listeners else None
-            group = await jaccl.form(setup, options, library=self.place.library, listener=listener)
+            group = await forming.form(setup, options, listeners, library=self.place.library)
         else:
-            group = await ring.form(setup, options, listeners)
+            group = await forming.form(setup, options, listeners)
         self.sessions.append(session_of(group))
         _ranks[self.sessions[-1]] = self
         if self._delay:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import nuvec
-from nuvec.api import backends, ring
+from nuvec.api import backends
+from nuvec.api.forming import check
 from nuvec.api.internal import init_on
 from nuvec.config import environment
 from nuvec.config.options import Backend, Options, given
@@ -50,7 +51,7 @@ def form(request: Any) -> Formed:
             )
         if not members or list(members) == list(range(setup.size)):
             return _from_the_job(request.group_id, options, seconds)
-    ring.check(options)
+    check(Backend.RING, options)
     listener, hosts = swap_addresses(request.store, rank, size, seconds, options)
     group = nuvec.wait(init_on(listener, hosts, rank, options, members))
     return Formed(group, group, options)

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from nuvec import Group
-from nuvec.api.backends import form
+from nuvec.api.forming import form
 from nuvec.api.internal import address_of
 from nuvec.cli.doctor.local_checks import Job, cables_in_use
 from nuvec.cli.doctor.report import Link, Report, mark_outliers

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 
 import anyio
 
-from nuvec import __version__, jaccl
-from nuvec.api import ring
+from nuvec import __version__
+from nuvec.api.forming import check
 from nuvec.cli.doctor import macos_checks
 from nuvec.cli.doctor.report import Device, Endpoint, Engine, Report, Topology, printable
 from nuvec.config import devices, environment, keys, launchers, variables
 from nuvec.config.addresses import Address
 from nuvec.config.environment import JacclSetup, RendezvousSetup, RingSetup, Setup
 from nuvec.config.keys import KEY, KEY_FILE, USER_FILE
-from nuvec.config.options import ADVERTISE, Backend, Options, check_complete, keeps_to_loopback
+from nuvec.config.options import ADVERTISE, Backend, Options, keeps_to_loopback
 from nuvec.engines import verbs
 from nuvec.engines.choice import choose_engine
 from nuvec.errors import ConfigError
-from nuvec.forming import rendezvous
+from nuvec.forming import rendezvous, tcp
 from nuvec.net import loopback, macos, names, service, shared_memory, sockets
 
 _VARIABLES = (*environment.VARIABLES, *verbs.VARIABLES)
@@ -130,11 +130,7 @@ def _read_options(report: Report, setup: Setup | None) -> Options | None:
     try:
         service.require_gil()
         options = environment.resolve_options(None)
-        if isinstance(setup, JacclSetup):
-            jaccl.check_options(options)
-            check_complete(options)
-        else:
-            ring.check(options)
+        check(Backend.JACCL if isinstance(setup, JacclSetup) else Backend.RING, options)
         if isinstance(setup, RendezvousSetup) and setup.size > 1:
             rendezvous.check_wire(options)
     except ConfigError as error:
@@ -203,7 +199,7 @@ def _check_hostfile(report: Report, setup: RingSetup) -> None:
             "the hostfile is empty, which means a group of one. For more, list each rank."
         )
     elif setup.size == 1:
-        service.spawn(ring.warn_of_missing_brackets(setup)).result()
+        service.spawn(tcp.warn_of_missing_brackets(setup)).result()
     real = [a for host in setup.hosts for a in host if a.port and not a.is_wildcard]
     inside, outside = ([a for a in real if a.is_loopback == wanted] for wanted in (True, False))
     if inside and outside:

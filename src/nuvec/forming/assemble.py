@@ -2,11 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from nuvec import importing
-from nuvec.api.plan_cache import MlxPlanCache, PlanCache
-from nuvec.api.scope import Scope
 from nuvec.config.options import Backend, Options
 from nuvec.engines.base import Engine, Settings
 from nuvec.engines.choice import choose_engine
@@ -30,17 +27,23 @@ class Cables(Closable, Protocol):
     def transport(self) -> object: ...
 
 
-def alone(options: Options, backend: Backend) -> Scope:
-    with importing.no_fork:
-        from nuvec.engines.lone import LoneEngine
+class Formed(NamedTuple):
+    """A running session, and what its plans have to know of the links."""
+
+    session: Session
+    place: Place
+    is_direct: bool = False  # there are extra links for small collectives
+    mlx_wires: int = 0  # how many of MLX's wires there are, if the ring is MLX's
+
+
+def alone(options: Options, backend: Backend) -> Formed:
+    from nuvec.engines.lone import LoneEngine
 
     rank = Rank(Job(0, ("",), options.timeout, cancels_of), set(), in_a_ring=False)
-    engine = LoneEngine()
-    session = Session(rank, engine, LoneHost(), options, backend)
-    return Scope.of(session, PlanCache(engine, Place(0, 1), [0]))
+    return Formed(Session(rank, LoneEngine(), LoneHost(), options, backend), Place(0, 1))
 
 
-def on_ring(network: Network, options: Options) -> Scope:
+def on_ring(network: Network, options: Options) -> Formed:
     try:
         return (_on_mlx_ring if options.wire == "mlx" else _on_own_ring)(network, options)
     except BaseException:
@@ -50,7 +53,7 @@ def on_ring(network: Network, options: Options) -> Scope:
 
 def on_cables(
     network: Network, options: Options, cables: Mapping[int, Cables], *, mesh: bool
-) -> Scope:
+) -> Formed:
     """`network` has the side channel. The group closes it and the cables when it ends."""
     if network.size == 1:
         network.close()
@@ -64,10 +67,10 @@ def on_cables(
     everyone = range(network.size)
     session = _start(rank, engine, network, options, Backend.JACCL, everyone, cables.values())
     place = Place(network.rank, network.size, mesh, options.invariant)
-    return Scope.of(session, PlanCache(engine, place, everyone))
+    return Formed(session, place)
 
 
-def _on_own_ring(network: Network, options: Options) -> Scope:
+def _on_own_ring(network: Network, options: Options) -> Formed:
     engine = _engine(options, Settings(network.rank, network.size, options.timeout))
     links, everyone = (*network.links, *network.extra_links), range(network.size)
     for link in links:
@@ -75,10 +78,10 @@ def _on_own_ring(network: Network, options: Options) -> Scope:
     rank = Rank(_job(network, options), {link.peer for link in links}, in_a_ring=network.size > 2)
     session = _start(rank, engine, network, options, Backend.RING, everyone)
     place = Place(network.rank, network.size, invariant=options.invariant)
-    return Scope.of(session, PlanCache(engine, place, everyone, bool(network.extra_links)))
+    return Formed(session, place, is_direct=bool(network.extra_links))
 
 
-def _on_mlx_ring(network: Network, options: Options) -> Scope:
+def _on_mlx_ring(network: Network, options: Options) -> Formed:
     """Each socket is a link of its own: wire w's left one is 2w, and its right one 2w + 1."""
     wires = len(network.links[0].data)
     links = [
@@ -92,14 +95,13 @@ def _on_mlx_ring(network: Network, options: Options) -> Scope:
     peers = [link.peer for link in links]
     rank = MlxRank(_job(network, options), peers)
     session = _start(rank, engine, network, options, Backend.RING, peers)
-    return Scope.of(session, MlxPlanCache(engine, Place(network.rank, network.size), wires))
+    return Formed(session, Place(network.rank, network.size), mlx_wires=wires)
 
 
 def _engine(options: Options, settings: Settings) -> Engine:
     if choose_engine(options).name == "native":
         return NativeEngine(settings)
-    with importing.no_fork:
-        from nuvec.engines.stream.engine import StreamEngine
+    from nuvec.engines.stream.engine import StreamEngine
 
     return StreamEngine(settings)
 

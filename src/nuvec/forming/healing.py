@@ -4,14 +4,11 @@ import asyncio
 import functools
 import socket
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
 
-from nuvec.api.forming import formed
-from nuvec.api.group import Group
-from nuvec.api.scope import Scope
 from nuvec.config.environment import Setup
 from nuvec.config.options import MIN_SIZE, Options
 from nuvec.errors import ConfigError, PeerLostError
+from nuvec.forming.assemble import Formed
 from nuvec.forming.directory import known_addresses
 from nuvec.forming.member import Attempt, Member, members
 from nuvec.net import service, sockets
@@ -22,7 +19,7 @@ from nuvec.runtime.healing import Healing
 from nuvec.runtime.session import Session
 from nuvec.wire.status import Survey
 
-FormView = Callable[[Attempt], Awaitable[Scope]]
+FormView = Callable[[Attempt], Awaitable[Formed]]
 
 _sessions: dict[Member, Session] = {}  # each open member's latest
 
@@ -37,7 +34,7 @@ def check_min_size(options: Options, size: int) -> None:
 
 async def form(
     setup: Setup, options: Options, form_view: FormView, bound: list[socket.socket]
-) -> Group:
+) -> Formed:
     """The job's next group that has this rank in it. Takes over the `bound` sockets."""
     try:
         check_min_size(options, setup.size)
@@ -49,14 +46,13 @@ async def form(
         sockets.close_all(bound)
     else:
         member = Member(setup, options, bound)
-    scope, view = await member.join(form_view, lambda scope: scope.session.halt())
-    session = _sessions[member] = scope.session
-    form_again = functools.partial(_form_again, setup, options, form_view)
-    session.healing = Healing(member, view.epoch, form_again)
+    formed, view = await member.join(form_view, lambda formed: formed.session.halt())
+    session = _sessions[member] = formed.session
+    session.healing = Healing(member, view.epoch)
     session.rank.job_ranks = view.members
     member.serve_status(view, functools.partial(_survey, session))
     _leave_when_unhealthy(member, session)
-    return Group(scope)
+    return formed
 
 
 async def vacate(setup: Setup, keep_for: Options | None = None) -> Member | None:
@@ -106,10 +102,6 @@ async def _survey(session: Session, everyone: bool) -> Survey | None:
 def _place(setup: Setup) -> object:
     known = known_addresses(setup)
     return setup.rank, known.get(setup.rank, known[0])
-
-
-def _form_again(setup: Setup, options: Options, form_view: FormView) -> Awaitable[Any]:
-    return formed(form(setup, options, form_view, []))
 
 
 def _leave_when_unhealthy(member: Member, session: Session) -> None:
