@@ -255,3 +255,30 @@ async def test_health_gives_the_real_cause_when_the_survivors_cannot_load(start,
         workers.append(asyncio.create_task(services[3].work()))
         await until(front.health)
     await asyncio.gather(*workers)
+
+
+@pytest.mark.parametrize("served", [(partial(BatchService, resume=True), endless)], indirect=True)
+async def test_if_all_workers_leave_at_once_the_last_stays_for_the_running_requests(served):
+    async with served.service(0) as front:
+        async with contextlib.aclosing(front.stream()) as stream:
+            await anext(stream)
+            first, last = (served.services[rank] for rank in (1, 2))
+            own = last._run.side.member.chain  # Its report crosses rank 0's order.
+            own.down = lambda order, *_: order[0] == "regroup" and last._run.side.leave()
+            await first.leave()
+            await until(lambda: front._run.side.admission._holds)
+            async for _, size in stream:
+                if size == 2:
+                    break
+        await served.workers[2]
+
+
+async def test_a_returning_worker_that_cannot_load_fails_no_request(served):
+    async with served.service(0) as front:
+        await served.services[2].leave()
+        assert await ask(front) == [2]
+        async with constant_load(front) as sizes:
+            broken = BatchService(lambda group: 1 / 0, connect=served.job.job.ranks[2].group)
+            with pytest.raises(ZeroDivisionError):
+                await broken.work()
+            assert await ask(front) == [2] and set(sizes) == {2}

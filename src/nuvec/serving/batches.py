@@ -98,7 +98,7 @@ class Batches:
         self._admission, self._budget = admission, budget
         self._scheduler = Scheduler(admission, resumes) if admission else None
         self._keeps_items = resumes and admission is not None
-        tagger_of(chain.group)
+        self._blocking = tagger_of(chain.group).blocking
         # Owned by the loop
         self._is_forming_again = self._is_halted = False
         self._loop = asyncio.get_running_loop()
@@ -285,7 +285,7 @@ class Batches:
             args, sequence.kwargs = wait(unpack(arguments, blocks.view))
             sequence.args = tuple(args)
             sequence.emitted = [wait(unpack(each, blocks.view)) for each in emitted]
-        blocks.call(step, list(self.batch))
+        blocks.call(self._blocking, step, list(self.batch))
         changes = wait(blocks.close(bool(scheduler and scheduler.will_change(self.batch))))
         if scheduler:
             scheduler.on_step(self.batch)

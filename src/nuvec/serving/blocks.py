@@ -23,7 +23,6 @@ from nuvec.api.internal import (
     message_balance,
     scope_of,
     splits_of,
-    tagger_of,
 )
 from nuvec.serving.awaits import ends_of
 from nuvec.serving.failures import ReturnedEarly
@@ -66,9 +65,10 @@ class Watched(Activity):
     thread = 0  # the one that runs its code, if that is blocking
     task: asyncio.Task[Any] | None = None  # while its code runs, if that is async
 
-    def call(self, function: Callable[[Any], T], argument: object) -> T:
-        """Run blocking code as this activity, in this thread."""
-        blocking = tagger_of(Group(self.scope)).blocking
+    def call(
+        self, blocking: dict[object, Activity], function: Callable[[Any], T], argument: object
+    ) -> T:
+        """Run blocking code as this activity, in this thread. `blocking` is the tagger's."""
         current_activity.set(self)
         self.thread, blocking[self] = threading.get_ident(), self
         try:

@@ -3,7 +3,7 @@
 Each rank passes them on to the next, so neighbours are enough, and an idle rank only waits in a
 receive. A new group has new links, so nothing of an old one can turn up under these tags.
 
-order     ("regroup",), ("stop", number), and those of `requests.py` and `watch.py`
+order     ("regroup", leaving), ("stop", number), and those of `requests.py` and `watch.py`
 report    ("drain",), ("leave", rank), ("failed", number, failure), ("strayed",),
           ("stranded", number, failure), and those of `requests.py` and `watch.py`
 either    ("exit", seconds). It goes both ways round the ring, to get past a rank that is blocked

@@ -69,7 +69,7 @@ async def make_way(
         return bool(group.joining or leaving)
 
     while heals(group) and await _until(group, is_wanted):
-        if resumes:
+        if resumes and not shortage(group, leaving):
             return True
         admission.hold(True)
         try:

@@ -148,7 +148,7 @@ class Leader:
             if await healing.make_way(group, leaving, self.admission, self._drain_timeout, resumes):
                 gone = [group.members[rank] for rank in leaving]
                 logger.warning("the service lets ranks %s in, and %s go", list(group.joining), gone)
-                member.chain.down(["regroup"])
+                member.chain.down(["regroup", list(leaving)])
                 if shortage := healing.shortage(group, leaving):
                     self._on_loss(shortage)
             else:

@@ -12,7 +12,7 @@ from typing import Any
 import nuvec.mlx
 from nuvec import Group
 from nuvec.api import backends
-from nuvec.api.internal import current_activity, has_native_calls
+from nuvec.api.internal import current_activity, has_native_calls, tagger_of
 from nuvec.serving import failures
 from nuvec.serving.blocks import State, Watched
 from nuvec.serving.threads import OneThread
@@ -41,8 +41,8 @@ class Loader:
         self._group, result = group, None
         try:
             if self._load or self._uses_mlx:
-                job = self.submit(partial(activity.call, self._call_load, group))
-                result = await asyncio.wrap_future(job)
+                call = partial(activity.call, tagger_of(group).blocking, self._call_load, group)
+                result = await asyncio.wrap_future(self.submit(call))
             if inspect.isawaitable(result):
                 backends.request_view.set(group)
                 current_activity.set(activity)

@@ -188,7 +188,7 @@ class Member:
                 match order := await self.chain.next_order():
                     case ["exit", _]:
                         self._exit(order)
-                    case ["regroup"]:
+                    case ["regroup", _]:
                         self.chain.down(order)
                         self.end_with(order)
                     case ["look", numbers, stall]:

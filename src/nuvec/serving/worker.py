@@ -21,7 +21,7 @@ class Worker:
         self._joiner = Joiner(connect, workload, None, self)
         self.loss: Exception | None = None  # why the attempts to form again fail
         self._is_draining = self._is_leaving = False
-        self._is_expected = False  # rank 0 has ordered a new group, which is about to form
+        self._is_expected = False  # rank 0 has ordered a new group, with this rank in it
         self._joining: asyncio.Timeout | None = None
         self._give_up: asyncio.TimerHandle | None = None
 
@@ -35,13 +35,16 @@ class Worker:
                 except BaseException:
                     await member.aclose()
                     raise
-                self._is_expected = order == ["regroup"]
-                if order and not self._is_expected:
+                self._is_expected = order[:1] == ["regroup"] and member.group.rank not in order[1]
+                if order[:1] == ["exit"]:
                     seconds = order[1]
                     return await member.aclose(seconds)
                 await member.aclose()
         except JobEnded:
             await self._joiner.say_farewell()  # to the ranks that rank 0 cannot reach
+        except Exception:
+            self._is_leaving = True
+            raise
         finally:
             if self._give_up:
                 self._give_up.cancel()
@@ -67,12 +70,12 @@ class Worker:
             )
 
     def leave(self) -> None:
-        """Ask rank 0 to go on without this rank. It ends with its group, or now if it has none."""
+        """Ask rank 0 to go on without this rank, or stop if there is no group and none is due."""
         self._is_leaving = True
         if (member := self._joiner.latest) and member.group.health():
             member.chain.up("leave", member.group.rank)
         else:
-            self._stop_joining(0)
+            self._stop_joining(self._stop_joining_at())
 
     def on_drain(self) -> None:
         if member := self._joiner.latest:
@@ -87,8 +90,7 @@ class Worker:
         self._give_up = asyncio.get_running_loop().call_later(seconds, member.end_with, order)
 
     def _stop_joining_at(self) -> float:
-        is_due = self._is_expected and not self._is_leaving
-        return asyncio.get_running_loop().time() + self._drain_timeout if is_due else 0
+        return asyncio.get_running_loop().time() + self._drain_timeout if self._is_expected else 0
 
     def _stop_joining(self, when: float) -> None:
         if self._joining and not self._joining.expired():
@@ -100,9 +102,10 @@ class Worker:
             self._stop_joining(0)
 
     async def _join_unless_drained(self) -> Member | None:
-        if self._is_leaving or (self._is_draining and not self._is_expected):
+        is_ending = self._is_draining or self._is_leaving
+        if is_ending and not self._is_expected:
             return None
-        deadline = self._stop_joining_at() if self._is_draining else None
+        deadline = self._stop_joining_at() if is_ending else None
         try:
             async with asyncio.timeout_at(deadline) as self._joining:
                 member = await self._join()
