@@ -16,11 +16,11 @@ from nuvec.testing.body import Body, current_body
 
 @contextlib.contextmanager
 def per_rank() -> Iterator[None]:
-    blocks: dict[pytest.WarningsRecorder, Body | None] = {}  # those that are open, oldest first
+    recorders: dict[pytest.WarningsRecorder, Body | None] = {}  # those that are open, oldest first
 
     def listeners() -> list[pytest.WarningsRecorder]:
-        """The rank's innermost block. A warning from a thread of no rank goes to every rank's."""
-        innermost = {rank: recorder for recorder, rank in list(blocks.items())}
+        """The rank's innermost one. A warning from a thread of no rank goes to every rank's."""
+        innermost = {rank: recorder for recorder, rank in list(recorders.items())}
         ours = current_body.get(None)
         return [recorder for rank, recorder in innermost.items() if ours in (rank, None)]
 
@@ -32,17 +32,17 @@ def per_rank() -> Iterator[None]:
         pass
 
     def enter(recorder: pytest.WarningsRecorder) -> pytest.WarningsRecorder:
-        blocks[recorder] = current_body.get(None)
+        recorders[recorder] = current_body.get(None)
         warnings.simplefilter("always", Awaited)
         return recorder
 
     def leave(recorder: pytest.WarningsRecorder, *error: object) -> None:
-        del blocks[recorder]
+        del recorders[recorder]
 
     def show(*fields: Any) -> None:
-        for recorder in (recorders := listeners()):
+        for recorder in (found := listeners()):
             recorder.list.append(warnings.WarningMessage(*fields))
-        if not recorders:
+        if not found:
             usual(*fields)
 
     usual = warnings.showwarning

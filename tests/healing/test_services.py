@@ -258,18 +258,19 @@ async def test_health_gives_the_real_cause_when_the_survivors_cannot_load(start,
 
 
 @pytest.mark.parametrize("served", [(partial(BatchService, resume=True), endless)], indirect=True)
-async def test_if_all_workers_leave_at_once_the_last_stays_for_the_running_requests(served):
-    async with served.service(0) as front:
-        async with contextlib.aclosing(front.stream()) as stream:
-            await anext(stream)
-            first, last = (served.services[rank] for rank in (1, 2))
-            own = last._run.side.member.chain  # Its report crosses rank 0's order.
-            own.down = lambda order, *_: order[0] == "regroup" and last._run.side.leave()
-            await first.leave()
-            await until(lambda: front._run.side.admission._holds)
-            async for _, size in stream:
-                if size == 2:
-                    break
+async def test_if_all_workers_leave_at_once_the_last_stays_for_the_accepted_requests(served):
+    async with served.service(0, max_batch=1) as front:
+        async with contextlib.aclosing(queued := front.stream()):
+            async with contextlib.aclosing(running := front.stream()):
+                await anext(running)
+                turn = asyncio.create_task(anext(queued))
+                first, last = (served.services[rank] for rank in (1, 2))
+                own = last._run.side.member.chain  # Its report crosses rank 0's order.
+                own.down = lambda order, *_: order[0] == "regroup" and last._run.side.leave()
+                await first.leave()
+                await until(lambda: front.health().ranks == 2)
+                await until(lambda: front._run.side._member.leaving)
+            assert (await turn)[0] == 1
         await served.workers[2]
 
 

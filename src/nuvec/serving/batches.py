@@ -29,8 +29,8 @@ from nuvec.api.internal import (
     tagger_of,
 )
 from nuvec.serving import failures
+from nuvec.serving.activities import Look, State, Stopped, Tagged, Watched
 from nuvec.serving.admission import Admission, Ticket
-from nuvec.serving.blocks import Blocks, Look, State, Stopped, Watched
 from nuvec.serving.chain import LINEUPS, TAG, Chain
 from nuvec.serving.failures import CAUSE_SECONDS, Failure
 from nuvec.serving.loading import Loader
@@ -66,7 +66,7 @@ class Model:
         await self._loader.aclose(seconds)
 
 
-class _Step(Blocks):
+class _Step(Tagged):
     def __init__(
         self, group: Group, number: int, batch: list[Sequence], on_stray: Callable[[], None]
     ) -> None:
@@ -243,12 +243,12 @@ class Batches:
                     return
                 joining, changes = lineup.joining, not lineup.batch
             number = self._next_number
-            blocks = self._current = _Step(self.group, number, self.batch, self._on_stray_call)
+            activity = self._current = _Step(self.group, number, self.batch, self._on_stray_call)
             try:
-                changes = self._take_step(step, blocks, joining)
+                changes = self._take_step(step, activity, joining)
             except BaseException as error:
-                blocks.leave(error)
-                blocks.state, changes = State.FAILED, True
+                activity.leave(error)
+                activity.state, changes = State.FAILED, True
                 if not self._recover(number, error):
                     return
             self._next_number, self._current = number + 1, None
@@ -276,17 +276,17 @@ class Batches:
         for number in self._sequences.keys() - set(numbers):
             self._sequences.pop(number).state = None
 
-    def _take_step(self, step: Step, blocks: Blocks, joining: dict[int, list[Packed]]) -> bool:
+    def _take_step(self, step: Step, activity: Tagged, joining: dict[int, list[Packed]]) -> bool:
         """Returns whether a line-up follows."""
         scheduler = self._scheduler
-        backends.request_view.set(blocks.view)
+        backends.request_view.set(activity.view)
         for number, (arguments, *emitted) in joining.items():
             sequence = self._sequences[number]
-            args, sequence.kwargs = wait(unpack(arguments, blocks.view))
+            args, sequence.kwargs = wait(unpack(arguments, activity.view))
             sequence.args = tuple(args)
-            sequence.emitted = [wait(unpack(each, blocks.view)) for each in emitted]
-        blocks.call(self._blocking, step, list(self.batch))
-        changes = wait(blocks.close(bool(scheduler and scheduler.will_change(self.batch))))
+            sequence.emitted = [wait(unpack(each, activity.view)) for each in emitted]
+        activity.call(self._blocking, step, list(self.batch))
+        changes = wait(activity.close(bool(scheduler and scheduler.will_change(self.batch))))
         if scheduler:
             scheduler.on_step(self.batch)
         else:

@@ -10,7 +10,7 @@ from functools import partial
 
 from nuvec import Group, PeerLostError
 from nuvec.api.internal import heals, session_of
-from nuvec.serving.admission import Admission
+from nuvec.serving.admission import Admission, Ticket
 
 logger = logging.getLogger("nuvec")
 
@@ -68,8 +68,13 @@ async def make_way(
     def is_wanted() -> bool:
         return bool(group.joining or leaving)
 
+    def can_spare(accepted: set[Ticket]) -> bool:
+        return not shortage(group, leaving) or accepted.isdisjoint(admission.tickets)
+
     while heals(group) and await _until(group, is_wanted):
-        if resumes and not shortage(group, leaving):
+        # If the service is about to go down, the requests that only wait get their turn first.
+        await _until(group, partial(can_spare, set(admission.tickets)))
+        if resumes and group.health() and not shortage(group, leaving):
             return True
         admission.hold(True)
         try:

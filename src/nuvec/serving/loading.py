@@ -14,7 +14,7 @@ from nuvec import Group
 from nuvec.api import backends
 from nuvec.api.internal import current_activity, has_native_calls, tagger_of
 from nuvec.serving import failures
-from nuvec.serving.blocks import State, Watched
+from nuvec.serving.activities import State, Watched
 from nuvec.serving.threads import OneThread
 
 logger = logging.getLogger("nuvec")

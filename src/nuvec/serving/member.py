@@ -17,8 +17,8 @@ from nuvec.api.internal import (
     start_closing,
 )
 from nuvec.serving import failures, healing
+from nuvec.serving.activities import Look
 from nuvec.serving.admission import Admission, Ticket
-from nuvec.serving.blocks import Look
 from nuvec.serving.chain import Chain
 from nuvec.serving.errors import HandlerError
 from nuvec.serving.failures import Failure

@@ -32,9 +32,9 @@ from nuvec.api.internal import (
     tagger_of,
 )
 from nuvec.serving import failures, threads
+from nuvec.serving.activities import Look, State, Stopped, Watched, settle
 from nuvec.serving.admission import Admission, Ending, Ticket
 from nuvec.serving.awaits import waiter_of
-from nuvec.serving.blocks import Look, State, Stopped, Watched, settle
 from nuvec.serving.chain import TAG, Chain
 from nuvec.serving.errors import down
 from nuvec.serving.failures import CAUSE_SECONDS, Failure
@@ -54,7 +54,7 @@ class _Part:
     """This rank's part in one request."""
 
     number: int
-    blocks: threads.Request
+    activity: threads.Request
     ticket: Ticket | None  # on rank 0
     awaited: object = None  # what the handler was waiting for at the last look
     is_stopped: bool = False
@@ -65,7 +65,7 @@ class _Part:
 
     @property
     def task(self) -> asyncio.Task[None] | None:
-        return self.blocks.task
+        return self.activity.task
 
 
 class Handlers:
@@ -147,7 +147,7 @@ class Requests:
                     task.add_done_callback(self._settling.discard)
                     self._settling.add(task)
             case ["free", number] if part := self._parts.get(number):
-                part.blocks.end_awaited_calls()
+                part.activity.end_awaited_calls()
 
     def numbers(self) -> Collection[int]:
         return self._parts.keys()
@@ -157,8 +157,8 @@ class Requests:
             return self._loading.look()
         if not ((part := self._parts.get(number)) and part.task):
             return Look(State.FAILED)
-        threads.make_room(part.blocks, self._tasks.values())
-        look = part.blocks.look(with_native=len(self._tasks) == 1)
+        threads.make_room(part.activity, self._tasks.values())
+        look = part.activity.look(with_native=len(self._tasks) == 1)
         # A handler that has woken is not blocked, though a task of its waits in a call.
         before, part.awaited = part.awaited, waiter_of(part.task)
         if look.state == State.BLOCKED and before is not part.awaited:
@@ -199,14 +199,15 @@ class Requests:
     ) -> None:
         tag = f"{TAG}/{number}"
         part = self._parts[number] = _Part(number, threads.Request(self._group, tag), ticket)
-        task = part.blocks.task = asyncio.create_task(self._run(part, streams, arguments), name=tag)
+        work = self._run(part, streams, arguments)
+        task = part.activity.task = asyncio.create_task(work, name=tag)
         task.add_done_callback(partial(self._on_done, part))
-        self._tasks[task] = part.blocks
+        self._tasks[task] = part.activity
 
     async def _run(self, part: _Part, streams: bool, arguments: Packed) -> None:
-        view = part.blocks.view
+        view = part.activity.view
         backends.request_view.set(view)
-        current_activity.set(part.blocks)
+        current_activity.set(part.activity)
         try:
             try:
                 if self._settling:
@@ -215,9 +216,9 @@ class Requests:
                 started = self._handler(view, *args, **kwargs)
                 del args, kwargs
                 result = await _result_of(started, streams, partial(_emit, part))
-                if part.blocks.threads:
-                    await asyncio.wait(part.blocks.threads)
-                await part.blocks.close()
+                if part.activity.threads:
+                    await asyncio.wait(part.activity.threads)
+                await part.activity.close()
             except asyncio.CancelledError as error:
                 if part.task and part.task.cancelling():
                     raise
@@ -228,9 +229,9 @@ class Requests:
             if not part.is_stopped:  # Not left to `_on_done`, which comes a turn of the loop later.
                 self._forget(part, Ending(result))
         finally:
-            part.blocks.state = State.BUSY
-            if part.blocks.threads:
-                await threads.outlast(part.blocks.threads)
+            part.activity.state = State.BUSY
+            if part.activity.threads:
+                await threads.outlast(part.activity.threads)
 
     def _on_error(self, part: _Part, error: BaseException) -> None:
         rank = self._group.rank
@@ -239,14 +240,14 @@ class Requests:
             when = " while it was being stopped" if part.is_stopped else ""
             logger.error("request %d failed on rank %d%s", part.number, rank, when, exc_info=error)
         traceback.clear_frames(error.__traceback__)  # It may be kept; the handler's state not.
-        part.blocks.leave(error)
+        part.activity.leave(error)
         if not part.is_stopped:
             part.error = error if part.ticket else None
             self._report(part.number, failure)
 
     def _on_done(self, part: _Part, task: asyncio.Task[None]) -> None:
         self._tasks.pop(task, None)
-        part.blocks.task = part.awaited = None
+        part.activity.task = part.awaited = None
         if task.cancelled() and not part.is_stopped:  # The handler has cancelled its own task.
             self._on_error(part, RuntimeError("the handler's task was cancelled"))
         elif not task.cancelled() and (error := task.exception()):  # It is no `Exception`.
@@ -275,7 +276,7 @@ class Requests:
     def _stop(self, number: int) -> None:
         if (part := self._parts.get(number)) and not part.is_stopped:
             part.is_stopped = True
-            part.blocks.leave(Stopped())
+            part.activity.leave(Stopped())
             if part.task:
                 part.task.cancel()
         if self._chain.is_last:
@@ -287,7 +288,7 @@ class Requests:
         if part and part.task:
             part.is_last_to_end, part.strays = True, list(strays)
             return
-        ways = dict(part.blocks.strays) if part else {}
+        ways = dict(part.activity.strays) if part else {}
         outside = [(*key, used) for key, used in list(self._outside.items())]
         for context, tag, used in (*strays, *outside):
             ways[context, tag] = used | ways.get((context, tag), 0)
@@ -296,7 +297,7 @@ class Requests:
             self._chain.up("ended", number, [(*key, used) for key, used in ways.items()])
         elif part:
             askew = {key for key, used in ways.items() if is_askew(used)}
-            in_use = [each.blocks.strays for each in self._parts.values() if each is not part]
+            in_use = [each.activity.strays for each in self._parts.values() if each is not part]
             if (askew := askew.difference(*in_use)) and not self._is_halted:
                 self._chain.down(order := ["settle", list(askew)])
                 self.on_message(order)
@@ -335,14 +336,14 @@ async def _result_of(started: Any, streams: bool, emit: Emit) -> Any:
 
 async def _emit(part: _Part, item: Any) -> None:
     """Hand an item over, and wait until the caller asks for the next, as a generator does."""
-    part.blocks.made += 1
+    part.activity.made += 1
     if (ticket := part.ticket) is None:
         return await asyncio.sleep(0)  # A handler that never waits must still be open to a cancel.
     wanted = asyncio.Event()
     ticket.on_read = lambda: None if ticket.unread else wanted.set()
     ticket.put(item)
-    part.blocks.state = State.PAUSED
+    part.activity.state = State.PAUSED
     try:
         await wanted.wait()
     finally:
-        part.blocks.state = State.BUSY
+        part.activity.state = State.BUSY

@@ -91,7 +91,7 @@ class Scheduler:
     # In the thread
 
     def next_lineup(self) -> Lineup | None:
-        """Blocks until there is a change. `None` means that the group has ended."""
+        """Waits until there is a change. `None` means that the group has ended."""
         joining: dict[int, list[Packed]] = {}
         while not (self._inbox.empty() and (self._has_changed or self._batch)):
             if (ticket := self._inbox.get()) is None:

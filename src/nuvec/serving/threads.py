@@ -13,7 +13,7 @@ from typing import Any, TypeVar, TypeVarTuple
 import anyio
 
 from nuvec.api.internal import Calls, current_activity, in_own_thread
-from nuvec.serving.blocks import Blocks, Stopped
+from nuvec.serving.activities import Stopped, Tagged
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -64,7 +64,7 @@ class OneThread:
             del job
 
 
-class Request(Blocks):
+class Request(Tagged):
     """A handler's activity, with the threads that work for it. The loop owns those lists."""
 
     threads: Collection[asyncio.Future[Any]] = ()  # of `run_sync`

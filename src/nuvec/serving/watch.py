@@ -31,7 +31,7 @@ from nuvec.api.internal import (
     op_timeout_of,
     session_of,
 )
-from nuvec.serving.blocks import Look, State
+from nuvec.serving.activities import Look, State
 from nuvec.serving.chain import Chain
 from nuvec.serving.failures import RETURNED_EARLY, Failure
 

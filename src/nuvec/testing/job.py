@@ -60,7 +60,7 @@ class Job:
         self._pulled: list[tuple[int, int, int]] = []
         self._wires = wires
         with contextlib.ExitStack() as self._held:
-            self.places = self._cable(options, cabling) if cabling else self._wire(options)
+            self.places = self._on_jaccl(options, cabling) if cabling else self._on_tcp(options)
             self._held = self._held.pop_all()
 
     @classmethod
@@ -136,12 +136,12 @@ class Job:
 
     # Addresses and cables
 
-    def _wire(self, options: Sequence[Options]) -> list[Place]:
+    def _on_tcp(self, options: Sequence[Options]) -> list[Place]:
         wires = range(self._wires if self.size > 1 else 0)
         hosts = [[self._listen(rank) for _ in wires] for rank in range(self.size)]
         return [Place(RingSetup(hosts, rank), each) for rank, each in enumerate(options)]
 
-    def _cable(self, options: Sequence[Options], shape: Topology) -> list[Place]:
+    def _on_jaccl(self, options: Sequence[Options], shape: Topology) -> list[Place]:
         verbs.require_built()
         # One rank has no cable, but still needs a machine with a device.
         cluster = self._held.enter_context(Cluster(max(self.size, 2), shape, self._wires))

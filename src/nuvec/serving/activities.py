@@ -1,4 +1,4 @@
-"""The tag that a request or a step runs under, and the call that closes it."""
+"""One run of `load`, a step or a handler: where it has got to, its tag, and its closing call."""
 
 import asyncio
 import contextlib
@@ -96,8 +96,8 @@ class Watched(Activity):
         return Look(State.BLOCKED, calls.made, sorted(endless), bool(holding), is_alone)
 
 
-class Blocks(Watched):
-    """A block of one tag on the group, and on all its split groups. Any thread may leave it."""
+class Tagged(Watched):
+    """An activity in a `tagged` block on the group and on its splits. Any thread may leave it."""
 
     def __init__(self, group: Group, tag: str) -> None:
         self._tag = tag
@@ -151,7 +151,7 @@ class Blocks(Watched):
 
 
 async def settle(group: Group, context: bytes, tag: Tag) -> None:
-    """On every rank: bring a tag of the user's back into step, after a request has left it askew.
+    """On every rank: reset a tag of the user's, which a stopped request has made calls under.
 
     The ranks may have made different calls under it, which the next request's would pair with.
     A collective that is like no other aborts those, and passes only once none is left.
