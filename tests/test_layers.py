@@ -19,7 +19,7 @@ LAYERS = [
     "engines",
     "runtime observe forming",
     "api jaccl __init__ files",
-    "sharded serving mlx testing cli __main__ pytest_nuvec",
+    "sharded serving mlx models testing cli __main__ pytest_nuvec",
     "torch nuvec_torch",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
