@@ -20,7 +20,7 @@ PEERS := $(VENV)-peers/bin/python
 # GPT-2 runs without MLX. It is told by its name, or by the configuration in its folder.
 IS_GPT2 := $(findstring gpt2,$(MODEL))$(shell grep -sl '"gpt2"' $(MODEL)/config.json)
 MODEL_VENV := $(VENV)-serve$(if $(IS_GPT2),,-mlx)
-NEEDS_PEERS := frameworks mlx launchers serving plugin pytorch
+NEEDS_PEERS := frameworks mlx models launchers serving plugin pytorch
 
 .PHONY: help demo test lint docs stubs serve bench chaos simulate fuzz sanitize clean
 .PHONY: test-peers test-large test-network test-rdma test-arm test-install

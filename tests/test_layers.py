@@ -114,7 +114,17 @@ def test_only_the_session_and_the_cache_take_a_lock():
 
 
 def test_what_is_built_on_groups_reaches_into_them_only_through_the_internal_interface():
-    built = ("files", "sharded", "serving", "mlx", "torch", "testing", "cli", "pytest_nuvec")
+    built = (
+        "files",
+        "models",
+        "sharded",
+        "serving",
+        "mlx",
+        "torch",
+        "testing",
+        "cli",
+        "pytest_nuvec",
+    )
     for name, used in used_by(*built):
         below = ("nuvec.protocol", "nuvec.runtime", "nuvec.api.")
         assert not [other for other in used - INTERFACE if other.startswith(below)], name

@@ -1,7 +1,7 @@
 """Sum, gather and pass arrays between the processes of one job, without blocking the loop.
 
-The public API is what `__all__` lists here and in `files`, `hostfile`, `jaccl`, `mlx`, `serving`,
-`sharded` and `testing`. Every other module is internal.
+The public API is what `__all__` lists here and in `files`, `hostfile`, `jaccl`, `mlx`, `models`,
+`serving`, `sharded` and `testing`. Every other module is internal.
 
 Importing this is quick, since most names are loaded on first use. `entry.py` sees to it that a
 program's loop does not wait for that.
@@ -103,7 +103,7 @@ _HOMES = {
     "Stats": "observe.stats",
     "wait": "runtime.waiting.call",
 }
-_MODULES = ("files", "hostfile", "jaccl")
+_MODULES = ("files", "hostfile", "jaccl", "models")
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 

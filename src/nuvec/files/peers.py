@@ -1,4 +1,4 @@
-"""How the ranks of one broadcast find each other, and keep in step.
+"""How the ranks of one broadcast, or of the loading of a model, find each other, and keep in step.
 
 1. One collective, made at the call, pairs it with the other ranks' and gives it a random tag. All
    the rest goes under that tag, so it can meet no other call. The ranks' shortest `op_timeout`
@@ -8,11 +8,11 @@
 3. A lost rank ends every rank's calls by itself. Anything else, such as a cancel, aborts the tag.
 """
 
+import contextlib
 import math
-import os
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,10 +25,11 @@ from nuvec.api.internal import (
     is_view,
     op_timeout_of,
     show_disk_wait,
+    untagged,
     wait,
     waitable_of,
 )
-from nuvec.errors import MismatchError
+from nuvec.errors import GroupClosedError, MismatchError, PeerLostError
 from nuvec.files.errors import Fault
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ def introduce(group: Group, root: int | None) -> Started[list[Introduction]]:
         return view.all_gather_object(own, type=Introduction)
 
 
-def agreed_tag(introductions: list[Introduction]) -> str:
+def _agreed_tag(introductions: list[Introduction]) -> str:
     roots = [each.root for each in introductions]
     if len(set(roots)) > 1:
         rows = [
@@ -79,11 +80,13 @@ class Peers:
     So the status shows the time since its last `check` or `wait`, as a wait for the disk.
     """
 
-    def __init__(self, view: Group, caller: Group, cancelled: threading.Event, path: bytes) -> None:
+    def __init__(
+        self, view: Group, caller: Group, cancelled: threading.Event, shown: tuple[str, str]
+    ) -> None:
         """`view` has the broadcast's own tag, and `caller` is the group or view that was given."""
-        self.view, self._caller, self._cancelled = view, caller, cancelled
+        self.view, self._caller, self._cancelled, self._shown = view, caller, cancelled, shown
         self._fault: Fault | None = None
-        self._shown = "files.broadcast", f"files.broadcast of {os.fsdecode(path)!r}"
+        self.has_failed = False  # whether every rank is raising the same error
 
     def close(self) -> None:
         show_disk_wait(self.view, None)
@@ -138,6 +141,7 @@ class Peers:
         answers = [msgspec.msgpack.decode(data, type=_Answer) for data in self.wait(call)]
         for rank, answer in enumerate(answers):
             if answer.fault:
+                self.has_failed = True
                 raise Fault(*answer.fault).as_error(rank) from self._fault
         return [msgspec.msgpack.decode(answer.value, type=type | None) for answer in answers]
 
@@ -146,3 +150,27 @@ class Peers:
         value = self.attempt(work) if work else None
         self.check_caller()
         return self.answers(self.answer(value), type)
+
+
+@contextlib.contextmanager
+def meeting(
+    group: Group,
+    introductions: list[Introduction],
+    cancelled: threading.Event,
+    shown: tuple[str, str],
+) -> Iterator[tuple[Peers, str]]:
+    """Gives the peers and their tag. `shown` is the call's name and text, for the status."""
+    tag = _agreed_tag(introductions)
+    with untagged(group).tagged(tag) as view:
+        peers = Peers(view, group, cancelled, shown)
+        try:
+            peers.meet(introductions)
+            yield peers, tag
+            return
+        except Exception as error:
+            if not (peers.has_failed or isinstance(error, PeerLostError | GroupClosedError)):
+                raise
+            failure = error  # Every rank is about to learn of it, and an abort could come first.
+        finally:
+            peers.close()
+    raise failure

@@ -1,6 +1,6 @@
 """The pass that moves the data. While one chunk is on the wire, others are read and written.
 
-Each chunk is one `broadcast`, followed by the ranks' answers: the root's digests, and any fault.
+Each chunk is one collective, followed by the ranks' answers: the root's digests, and any fault.
 """
 
 import itertools
@@ -8,9 +8,10 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nuvec.api.internal import Started
 from nuvec.files import blocks
@@ -19,17 +20,50 @@ from nuvec.files.errors import FileError
 from nuvec.files.peers import Peers
 from nuvec.files.writer import Writer
 
+Chunk = TypeVar("Chunk")
+Bytes = NDArray[np.uint8]
 Reader = Callable[[Block, memoryview], None]
 ChunkReader = Callable[[list[Block], list[memoryview]], list[bytes]]  # gives the digests
 
 _DEPTH = 3  # chunks in flight
 
 
-class _InFlight(NamedTuple):
-    chunk: list[Block]
-    views: list[memoryview]
-    data: Started[Any]
-    answers: Started[list[bytes]]
+def flow(
+    peers: Peers,
+    root: int,
+    chunks: Iterable[Chunk],
+    start: Callable[[Chunk, Bytes], tuple[Started[Any], list[bytes] | None]],
+    finish: Callable[[Chunk, Bytes, list[bytes]], None],
+    depth: int = _DEPTH,
+) -> None:
+    """`start` gets a buffer, and gives its call and the root's digests. `finish` gets what came."""
+    buffers = itertools.cycle([np.zeros(blocks.CHUNK_BYTES, np.uint8) for _ in range(depth)])
+    flying: deque[tuple[Chunk, Started[Any], Started[list[bytes]]]] = deque()
+
+    def finish_oldest() -> None:
+        chunk, data, answers = flying[0]
+        received = peers.wait(data)
+        flying.popleft()
+        finish(chunk, received, peers.answers(answers, list[bytes])[root])
+
+    try:
+        for chunk, buffer in zip(chunks, buffers, strict=False):
+            if len(flying) == depth:
+                finish_oldest()
+            data, digests = start(chunk, buffer)
+            flying.append((chunk, data, peers.answer(digests)))
+        while flying:
+            peers.check_caller()
+            finish_oldest()
+    except FileError:
+        for _, data, answers in flying:  # Every rank has made these, and will make no more.
+            peers.wait(data)
+            peers.wait(answers)
+        raise
+    finally:
+        for _, data, answers in flying:
+            data.close()
+            answers.close()
 
 
 def send(
@@ -41,40 +75,20 @@ def send(
     on_chunk: Callable[[int], None],
 ) -> None:
     """The root has `read`. A rank with no `writer` only passes the data on."""
-    buffers = itertools.cycle([np.zeros(blocks.CHUNK_BYTES, np.uint8) for _ in range(_DEPTH)])
-    flying: deque[_InFlight] = deque()
 
-    def finish_oldest() -> None:
-        chunk, views, data, answers = flying[0]
-        peers.wait(data)
-        flying.popleft()
-        digests = peers.answers(answers, list[bytes])[root]
+    def start(chunk: list[Block], buffer: Bytes) -> tuple[Started[Any], list[bytes] | None]:
+        views = blocks.views(chunk, buffer.data)
+        digests = peers.attempt(partial(read, chunk, views)) if read else None
+        x = buffer[: sum(map(len, views))]
+        peers.check_caller()
+        return peers.view.broadcast(x, root, out=x, timeout=math.inf), digests
+
+    def finish(chunk: list[Block], data: Bytes, digests: list[bytes]) -> None:
         if writer:
-            peers.attempt(partial(_write, writer, chunk, views, digests))
-        on_chunk(sum(map(len, views)))
+            peers.attempt(partial(_write, writer, chunk, blocks.views(chunk, data.data), digests))
+        on_chunk(len(data))
 
-    try:
-        for chunk, buffer in zip(chunks, buffers, strict=False):
-            if len(flying) == _DEPTH:
-                finish_oldest()
-            views = blocks.views(chunk, buffer.data)
-            digests = peers.attempt(partial(read, chunk, views)) if read else None
-            x = buffer[: sum(map(len, views))]
-            peers.check_caller()
-            data = peers.view.broadcast(x, root, out=x, timeout=math.inf)
-            flying.append(_InFlight(chunk, views, data, peers.answer(digests)))
-        while flying:
-            peers.check_caller()
-            finish_oldest()
-    except FileError:
-        for each in flying:  # Every rank has made these, and will make no more.
-            peers.wait(each.data)
-            peers.wait(each.answers)
-        raise
-    finally:
-        for each in flying:
-            each.data.close()
-            each.answers.close()
+    flow(peers, root, chunks, start, finish)
 
 
 def read_chunk(read: Reader, chunk: list[Block], views: list[memoryview]) -> list[bytes]:

@@ -10,6 +10,7 @@
 """
 
 import itertools
+import os
 import random
 import threading
 import time
@@ -18,14 +19,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from nuvec.api.group import Group
-from nuvec.api.internal import untagged
-from nuvec.errors import GroupClosedError, NuvecError, PeerLostError
 from nuvec.files import blocks, pipeline
 from nuvec.files.background import Progress
 from nuvec.files.destination import Changes, Destination
-from nuvec.files.errors import FileError, trying_to
+from nuvec.files.errors import trying_to
 from nuvec.files.manifest import Manifest
-from nuvec.files.peers import Introduction, Peers, agreed_tag
+from nuvec.files.peers import Introduction, Peers, meeting
 from nuvec.files.pipeline import ChunkReader, Reader, read_chunk
 from nuvec.files.places import Place
 from nuvec.files.source import Source
@@ -53,18 +52,9 @@ def transfer(
     cancelled: threading.Event,
     progress: Progress,
 ) -> Result:
-    tag = agreed_tag(introductions)
-    failure: NuvecError
-    with untagged(group).tagged(tag) as view:
-        peers = Peers(view, group, cancelled, path)
-        try:
-            peers.meet(introductions)
-            return _Transfer(peers, path, root, progress).run(tag)
-        except (FileError, PeerLostError, GroupClosedError) as error:
-            failure = error  # Every rank is about to learn of it, and an abort could come first.
-        finally:
-            peers.close()
-    raise failure
+    shown = "files.broadcast", f"files.broadcast of {os.fsdecode(path)!r}"
+    with meeting(group, introductions, cancelled, shown) as (peers, tag):
+        return _Transfer(peers, path, root, progress).run(tag)
 
 
 class _Transfer:

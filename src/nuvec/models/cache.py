@@ -1,0 +1,158 @@
+"""The pieces of tensors that a rank was sent, in a folder `pieces-1` of its cache.
+
+A piece's file is named TENSOR.BOX.DIGEST, gets that name only when it is whole, and never changes.
+It is checked against its digest at each reading, and one that is gone or wrong is sent again. So
+any number of processes share a cache with no lock. The time of a file is that of its last use.
+Whatever has another name is not the cache's own, and is left alone.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from nuvec.files import blocks
+from nuvec.files.errors import trying_to
+from nuvec.files.places import machine
+from nuvec.models.boxes import Box
+
+logger = logging.getLogger("nuvec")
+
+_FOLDER = "pieces-1"  # The number is the format's version.
+_PIECE = re.compile(r"([0-9a-f]{32})\.((?:\d+-\d+_)*)\.([0-9a-f]{64})", re.ASCII)
+_NOTE = re.compile(r"[0-9a-f]{32}\.note")
+_SCRATCH = re.compile(r"[0-9a-f]{32}\.scratch")
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class Piece(NamedTuple):
+    box: Box
+    digest: bytes
+
+
+class Cache:
+    def __init__(self, path: Path, bound: float | None) -> None:
+        """Without a `bound` in bytes, it takes up to half of the room that its disk has for it."""
+        self._folder, self._bound = path / _FOLDER, bound
+        self._opened = time.time_ns()
+        self._allowance = 0.0
+        with trying_to("write", os.fsencode(path)):
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            status = self._folder.stat()
+            self.scratch = self._folder / f"{secrets.token_hex(16)}.scratch"
+            self.scratch.mkdir()
+        self.identity = f"{machine()} {status.st_dev} {status.st_ino}"
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def pieces(self, tensors: set[str]) -> dict[str, list[Piece]]:
+        """Those of these tensors, by `key_of`. The latest to have been used come first."""
+        found: dict[str, list[Piece]] = {}
+        for _, _, name in sorted(self._files(tensors), reverse=True):
+            if match := _PIECE.fullmatch(name):
+                box = tuple((int(a), int(b)) for a, b in re.findall(r"(\d+)-(\d+)", match[2]))
+                found.setdefault(match[1], []).append(Piece(box, bytes.fromhex(match[3])))
+        return found
+
+    def read(self, tensor: str, piece: Piece, into: memoryview) -> bool:
+        """Returns whether it was there, and right."""
+        path = self._path_of(tensor, piece)
+        with contextlib.suppress(OSError):
+            with open(path, "rb", buffering=0, opener=_open_no_link) as file:
+                is_whole = blocks.read_into(into, file.fileno(), 0)
+            if is_whole and blocks.digests([into]) == [piece.digest]:
+                _touch(path)
+                return True
+            path.unlink()
+        return False
+
+    def make_room(self, own: int, total: int) -> None:
+        """For `own` bytes from this rank, and `total` from all the ranks that share this folder.
+
+        The files that were used longest ago go first. Those that this start has used stay while
+        they fit, and then what does not fit is not kept: the next start would need them again.
+        """
+        files = sorted(self._files(None))
+        held = sum(size for _, size, _ in files)
+        bound = self._bound
+        if bound is None:
+            bound = (held + shutil.disk_usage(self._folder).free) / 2
+        for used, size, name in files:
+            if held + (total if used < self._opened else 0) <= bound:
+                break
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()
+            held -= size
+        self._allowance = own if held + total <= bound else (bound - held) * own / (total or 1)
+
+    def keep(self, tensor: str, piece: Piece, data: memoryview) -> None:
+        if len(data) <= self._allowance:
+            self._allowance -= len(data)
+            self._write(self._path_of(tensor, piece), data)
+
+    def note(self, key: str) -> bytes:
+        """What `keep_note` was last given for this key, or nothing."""
+        with (
+            contextlib.suppress(OSError),
+            open(self._folder / f"{key}.note", "rb", opener=_open_no_link) as file,
+        ):
+            return file.read()
+        return b""
+
+    def keep_note(self, key: str, data: bytes) -> None:
+        self._write(self._folder / f"{key}.note", data)
+
+    def _write(self, path: Path, data: bytes | memoryview) -> None:
+        """A full disk costs the next start time, and this one nothing."""
+        unfinished = self.scratch / "unfinished"
+        try:
+            unfinished.write_bytes(data)
+            _touch(unfinished)
+            unfinished.replace(path)
+        except OSError as error:
+            logger.warning("no more tensors are kept in %s: %s", self._folder, error)
+            self._allowance = 0
+
+    def _path_of(self, tensor: str, piece: Piece) -> Path:
+        box = "".join(f"{start}-{stop}_" for start, stop in piece.box)
+        return self._folder / f"{tensor}.{box}.{piece.digest.hex()}"
+
+    def _files(self, tensors: set[str] | None) -> Iterator[tuple[int, int, str]]:
+        """The last use, size and name of each. It also clears up after ranks that were killed."""
+        with trying_to("read", os.fsencode(self._folder)):
+            entries = list(os.scandir(self._folder))
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if _SCRATCH.fullmatch(entry.name):
+                    if time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS:
+                        shutil.rmtree(entry.path, ignore_errors=True)
+                elif (
+                    (tensors is None or entry.name[:32] in tensors)
+                    and (_PIECE.fullmatch(entry.name) or _NOTE.fullmatch(entry.name))
+                    and entry.is_file(follow_symlinks=False)
+                ):
+                    status = entry.stat()
+                    yield status.st_mtime_ns, status.st_size, entry.name
+
+
+def key_of(*facts: object) -> str:
+    """Stands for these in a file's name, so that no name of rank 0's reaches the disk."""
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def _touch(path: Path) -> None:
+    now = time.time_ns()  # The kernel's own stamps lag behind this clock.
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(now, now))
+
+
+def _open_no_link(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
