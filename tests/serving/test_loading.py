@@ -81,6 +81,16 @@ async def test_an_async_load_that_waits_for_a_rank_which_has_returned_fails(impa
     assert caught.value.type_name is None
 
 
+async def test_a_load_that_awaits_a_cancelled_task_is_an_error_and_cancels_no_caller():
+    async def load(group):
+        (future := asyncio.Future()).cancel()
+        await future
+
+    with pytest.raises(RuntimeError, match="load awaited was cancelled"):
+        async with testing.serving(lambda: Service(nothing, load=load), 2):
+            pass
+
+
 async def test_an_error_has_the_class_that_a_worker_raised_and_a_worker_needs_min_size_to_leave():
     async def handler(group):
         return {0: "only rank 0's"}[group.rank]

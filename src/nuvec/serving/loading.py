@@ -48,6 +48,10 @@ class Loader:
                 current_activity.set(activity)
                 activity.task = asyncio.current_task()
                 result = await result
+        except asyncio.CancelledError as error:
+            if activity.task and not activity.task.cancelling():
+                raise RuntimeError("something that load awaited was cancelled") from error
+            raise
         except Exception as error:
             if failures.is_consequence(error) and (loss := group.health().error):
                 raise loss from error
