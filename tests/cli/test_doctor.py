@@ -204,6 +204,9 @@ def test_the_stream_engine_comes_with_its_reason(doctor, env, monkeypatch):
     assert doctor()["engine"]["name"] == "native"
     monkeypatch.setattr(native_tls, "problem", lambda: "there is no OpenSSL")
     assert "NumPy kernels (links are encrypted, and there is no OpenSSL" in doctor()["text"]
+    monkeypatch.delenv("NUVEC_DISTRIBUTED_ENCRYPT")
+    report = doctor()
+    assert report["engine"]["name"] == "native" and "DISTRIBUTED_OPENSSL" in report["warnings"][0]
     monkeypatch.setattr(native, "_IMPORT_ERROR", "no module")
     assert "stream, NumPy kernels (the C extension is not built" in doctor()["text"]
 

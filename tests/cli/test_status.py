@@ -110,14 +110,13 @@ async def test_ranks_that_do_not_answer_hide_no_other(start, status, monkeypatch
     assert code == 1
 
 
-async def test_it_needs_the_key_and_refuses_to_go_without_encryption(start, status):
+async def test_it_needs_the_key_and_may_ask_a_job_in_the_clear_over_tls(start, status):
     job = await start(["native"] * 2)
     hostfile = {"MLX_HOSTFILE": job.hostfile(0)}
     for key in (None, "the key of some other job"):
         code, text = await status("--json", key=key, **hostfile)
         assert code == 1 and "same key" in text and not json.loads(text)["ranks"]
-    code, text = await status(NUVEC_DISTRIBUTED_ENCRYPT=1, **hostfile)
-    assert code == 1 and "has encrypt=False" in text
+    assert (await status(NUVEC_DISTRIBUTED_ENCRYPT=1, **hostfile))[0] == 0
     assert (await status(**hostfile))[0] == 0
 
 

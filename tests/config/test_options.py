@@ -1,7 +1,6 @@
 import dataclasses
 import math
 import pickle
-import sys
 import traceback
 
 import numpy as np
@@ -30,7 +29,7 @@ def test_options_have_defaults_and_are_frozen_and_keyword_only():
         None,
         "auto",
         "nuvec",
-        False,
+        None,
         None,
         30.0,
         False,
@@ -153,14 +152,6 @@ def test_the_key_shows_in_no_repr_and_no_error(env, tmp_path):
 def test_what_can_never_work_is_refused_once_options_are_final(fields, cause):
     options = Options(**fields)
     with pytest.raises(ConfigError, match=cause):
-        check_complete(options)
-
-
-def test_encryption_needs_the_tls_extra(monkeypatch):
-    options = Options(encrypt=True, key=KEY)
-    check_complete(options)
-    monkeypatch.setitem(sys.modules, "cryptography", None)
-    with pytest.raises(ConfigError, match="tls extra"):
         check_complete(options)
 
 

@@ -5,7 +5,9 @@ import asyncio
 import contextlib
 import ctypes
 import signal
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,8 +135,34 @@ async def test_without_pythons_openssl_it_takes_an_installed_one_and_else_the_st
     job[2].start(form)
     error = await job[2].failure()
     assert isinstance(error, nuvec.ConfigError)
-    assert "hidden from other libraries" in str(error) and "install OpenSSL 3" in str(error)
+    assert "hidden from other libraries" in str(error) and "Install OpenSSL 3" in str(error)
     await job[2].run(set_variables, {"NUVEC_DISTRIBUTED_ENGINE": "auto"})
     await job.run(form)
     assert await job.run(engine_name) == ["native", "stream", "stream"]
     await assert_works(job)
+
+
+def path_of_libssl():
+    return next(
+        line.split()[-1]
+        for line in Path("/proc/self/maps").read_text().splitlines()
+        if "/libssl." in line
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds a libssl through /proc")
+async def test_the_variable_names_the_only_library_that_is_tried(start):
+    job = await start(["native"] * 2, formed=False, encrypt=True, openssl="/no/such/libssl.so")
+    job[0].start(form)
+    assert "which NUVEC_DISTRIBUTED_OPENSSL names" in str(await job[0].failure())
+    await job.run(set_variables, {"NUVEC_DISTRIBUTED_OPENSSL": path_of_libssl()})
+    await job.run(hide_pythons_openssl, True)
+    await job.run(form)
+    await assert_works(job)
+
+
+@pytest.mark.parametrize("path", ["libssl.dylib", "/usr/lib/libssl.dylib"])
+def test_macos_own_library_is_never_loaded(monkeypatch, path):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setenv("NUVEC_DISTRIBUTED_OPENSSL", path)
+    assert "not macOS's own" in native_tls.problem.__wrapped__()

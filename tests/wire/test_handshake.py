@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -56,10 +57,12 @@ def dialler(key=KEY, versions=handshake.VERSIONS, **changes):
     return End(handshake.dial(terms, key, versions))
 
 
-def listener(key=KEY, versions=handshake.VERSIONS, verdict=Verdict.WELCOME, **changes):
+def listener(
+    key=KEY, versions=handshake.VERSIONS, verdict=Verdict.WELCOME, leaves=False, **changes
+):
     terms = dataclasses.replace(LISTENER, keyed=key is not None, **changes)
     answerer = SimpleNamespace(terms=terms, admit=lambda caller: verdict)
-    return End(handshake.answer(lambda caller: answerer, key, b"f" * 32, versions))
+    return End(handshake.answer(lambda caller: answerer, key, lambda: b"f" * 32, versions, leaves))
 
 
 def converse(one, other, tamper=lambda turn, message: message):
@@ -75,7 +78,7 @@ def test_both_ends_learn_the_others_terms_and_read_nothing_further(key):
     ours, theirs = converse(near, far, lambda turn, m: m + b"next" if turn in (2, 3) else m)
     assert ours.peer == dataclasses.replace(LISTENER, keyed=key is not None)
     assert theirs.peer == dataclasses.replace(DIALLER, keyed=key is not None)
-    assert (ours.fingerprint, ours.tls_proof) == (b"f" * 32, theirs.tls_proof)
+    assert ours.tls_proof == theirs.tls_proof
     assert near.unread == far.unread == b"next"
     for secret in (KEY, ours.tls_proof):
         assert secret not in near.said + far.said
@@ -108,6 +111,50 @@ def test_both_ends_name_what_they_disagree_on(changes, cause):
     for outcome in converse(dialler(**changes), listener()):
         assert isinstance(outcome, Disagreed)
         assert cause in str(outcome)
+
+
+@pytest.mark.parametrize("settings", list(itertools.product([None, True, False], repeat=2)))
+def test_tls_follows_if_either_end_sees_the_connection_leave_and_a_refusal_is_an_error(settings):
+    for leaves in itertools.product([False, True], repeat=2):
+        near = dataclasses.replace(DIALLER, encrypt=settings[0]).on_connection(leaves[0])
+        far = listener(encrypt=settings[1], leaves=leaves[1])
+        outcomes = converse(End(handshake.dial(near, KEY)), far)
+        ends = zip(settings, leaves, strict=True)
+        is_required = any(is_far if setting is None else setting for setting, is_far in ends)
+        for outcome in outcomes:
+            if is_required and False in settings:
+                assert isinstance(outcome, Disagreed) and "has encrypt=False" in str(outcome)
+            else:
+                assert outcome.is_encrypted is is_required
+                assert outcome.fingerprint == (b"f" if is_required else b"\0") * 32
+
+
+def test_with_no_key_the_default_is_the_clear():
+    near = dataclasses.replace(DIALLER, keyed=False, encrypt=None).on_connection(True)
+    outcomes = converse(End(handshake.dial(near, None)), listener(None, encrypt=None, leaves=True))
+    assert [outcome.is_encrypted for outcome in outcomes] == [False, False]
+
+
+@pytest.mark.parametrize("insisting", ["dialler", "listener"])
+def test_no_changed_byte_talks_the_ends_down_to_the_clear(insisting):
+    def ends():
+        return (
+            dialler(encrypt=insisting == "dialler" or None),
+            listener(encrypt=None, leaves=insisting == "listener"),
+        )
+
+    lengths = []
+    converse(*ends(), lambda turn, message: lengths.append(len(message)) or message)
+    for changed_turn, length in enumerate(lengths):
+        for at, mask in itertools.product(range(length), (1, 3)):  # True to False, and to None
+
+            def tamper(turn, message, changed_turn=changed_turn, at=at, mask=mask):
+                if turn != changed_turn:
+                    return message
+                return message[:at] + bytes([message[at] ^ mask]) + message[at + 1 :]
+
+            for outcome in converse(*ends(), tamper):
+                assert not isinstance(outcome, Agreement) or outcome.is_encrypted
 
 
 @pytest.mark.parametrize("old_end", ["dialler", "listener"])

@@ -13,6 +13,7 @@ from nuvec.config import devices, hostfile, launcher_file, launchers, textfile, 
 from nuvec.config.addresses import Address
 from nuvec.config.devices import Matrix
 from nuvec.config.options import (
+    OPENSSL,
     OPTION_VARIABLES,
     TRACE,
     Backend,
@@ -43,6 +44,7 @@ VARIABLES = (
     *_BACKEND_VARIABLES[Backend.ANY],
     *OPTION_VARIABLES,
     TRACE,
+    OPENSSL,
     *launchers.LAUNCHER_VARIABLES,
 )
 

@@ -1,7 +1,6 @@
 """The settings of a group: `Backend` and `Options`."""
 
 import enum
-import importlib.util
 import math
 import numbers
 import os
@@ -9,7 +8,7 @@ import warnings
 from dataclasses import InitVar, dataclass
 from typing import Any, Literal, Self, TypeAlias, get_args
 
-from nuvec.config import descriptors, keys, variables
+from nuvec.config import keys, variables
 from nuvec.config.addresses import Address
 from nuvec.config.keys import KEY, KEY_FILE
 from nuvec.config.textfile import located
@@ -47,7 +46,9 @@ OPTION_VARIABLES = (
     EXTRA_LINKS,
 )
 
-TRACE = "NUVEC_DISTRIBUTED_TRACE"  # for the whole process, so it is no field of `Options`
+# For the whole process, so they are no fields of `Options`.
+TRACE = "NUVEC_DISTRIBUTED_TRACE"
+OPENSSL = "NUVEC_DISTRIBUTED_OPENSSL"
 
 HOW_TO_GET_A_KEY = (
     f"Run `nuvec keygen {keys.USER_FILE}`, and copy that file to every machine, or give every rank "
@@ -79,7 +80,7 @@ _DEFAULTS: dict[str, Any] = {
     "op_timeout": _Default(None),
     "engine": _Default("auto"),
     "wire": _Default("nuvec"),
-    "encrypt": _Default(False),
+    "encrypt": _Default(None),
     "advertise": _Default(None),
     "form_timeout": _Default(None),
     "invariant": _Default(False),
@@ -104,12 +105,12 @@ class Options:
     op_timeout:    seconds that a call may wait, unless it has a `timeout=` of its own
     engine:        "native" (C), "stream" (Python), or "auto" for the first that will do
     wire:          "nuvec", or "mlx" to share a ring with unmodified MLX ranks
-    encrypt:       run every link through TLS; needs a key and the `tls` extra
+    encrypt:       TLS on every link, on none, or by default with a key, on those between machines
     advertise:     under a rendezvous, the `host` or `host:port` at which the others reach this rank
     form_timeout:  seconds that forming may take; `timeout` if it is left out or `None`
     invariant:     add floats in rank order, so that an element's sum depends on nothing around it
     min_size:      go on without lost ranks, while at least this many and a quorum are left
-    shared_memory: use it in place of TCP with ranks on this host, unless links are encrypted
+    shared_memory: use it in place of TCP with ranks on this host, unless `encrypt` is true
     extra_links:   let a TCP ring dial ranks that are not neighbours, for quicker small collectives
     insecure:      go beyond loopback with no key, so that whoever can reach a rank can join
     """
@@ -119,7 +120,7 @@ class Options:
     op_timeout: float | None
     engine: Engine
     wire: Wire
-    encrypt: bool
+    encrypt: bool | None
     advertise: str | None
     form_timeout: float
     invariant: bool
@@ -139,7 +140,7 @@ class Options:
         op_timeout: float | None = _DEFAULTS["op_timeout"],
         engine: Engine = _DEFAULTS["engine"],
         wire: Wire = _DEFAULTS["wire"],
-        encrypt: bool = _DEFAULTS["encrypt"],
+        encrypt: bool | None = _DEFAULTS["encrypt"],
         advertise: str | None = _DEFAULTS["advertise"],
         form_timeout: float | None = _DEFAULTS["form_timeout"],
         invariant: bool = _DEFAULTS["invariant"],
@@ -272,26 +273,14 @@ def check_complete(options: Options) -> None:
             'wire="mlx" cannot go with min_size, since MLX ranks cannot form again. '
             f'Pass min_size=None or unset {MIN_SIZE}, or use wire="nuvec" on every rank.'
         )
-    if options.encrypt:
-        _check_encryption(options)
+    if options.encrypt and key is None:
+        raise ConfigError(f"encrypt=True needs a key. {HOW_TO_GET_A_KEY}")
     if key is not None and len(key) < SHORTEST_SAFE_KEY:
         warnings.warn(
             f"the key is under {SHORTEST_SAFE_KEY} bytes long, so it can be guessed. "
             "Make a better one with `nuvec keygen`.",
             RuntimeWarning,
             stacklevel=2,
-        )
-
-
-def _check_encryption(options: Options) -> None:
-    if options.key is None:
-        raise ConfigError(f"encrypt=True needs a key. {HOW_TO_GET_A_KEY}")
-    with descriptors.limit_named("look for the cryptography package"):
-        found = importlib.util.find_spec("cryptography")
-    if found is None:
-        raise ConfigError(
-            "encrypt=True needs the tls extra (the cryptography package). "
-            'Run `pip install ".[tls]"` in a clone of nuvec.'
         )
 
 
@@ -306,6 +295,10 @@ def _checked(name: str, value: object) -> object:
             return None if value is None else _seconds(name, value, may_be_infinite=True)
         case "advertise":
             return None if value is None else _advertised(name, value)
+        case "encrypt":
+            if not isinstance(value, bool | None):
+                raise ConfigError(f"encrypt must be True, False or None, not {value!r}")
+            return value
         case "key":
             return _key(value)
         case "min_size":

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from nuvec.config.options import Backend, Options
 from nuvec.engines.base import Engine, Settings
-from nuvec.engines.choice import choose_engine
+from nuvec.engines.choice import check_links, choose_engine
 from nuvec.engines.native import NativeEngine
 from nuvec.net.network import Link, Network
 from nuvec.observe import tracing
@@ -71,7 +71,7 @@ def on_cables(
 
 
 def _on_own_ring(network: Network, options: Options) -> Formed:
-    engine = _engine(options, Settings(network.rank, network.size, options.timeout))
+    engine = _engine(network, options, Settings(network.rank, network.size, options.timeout))
     links, everyone = (*network.links, *network.extra_links), range(network.size)
     for link in links:
         engine.attach(link.peer, link, founding=True)
@@ -89,7 +89,7 @@ def _on_mlx_ring(network: Network, options: Options) -> Formed:
         for wire in range(wires)
         for side in network.links
     ]
-    engine = _engine(options, Settings(0, len(links), options.timeout, framed=False))
+    engine = _engine(network, options, Settings(0, len(links), options.timeout, framed=False))
     for index, link in enumerate(links):
         engine.attach(index, link, founding=True)
     peers = [link.peer for link in links]
@@ -98,8 +98,9 @@ def _on_mlx_ring(network: Network, options: Options) -> Formed:
     return Formed(session, Place(network.rank, network.size), mlx_wires=wires)
 
 
-def _engine(options: Options, settings: Settings) -> Engine:
-    if choose_engine(options).name == "native":
+def _engine(network: Network, options: Options, settings: Settings) -> Engine:
+    if choose_engine(options, network.needs_stream_engine).name == "native":
+        check_links(network.links, "the native engine")  # The other end may have insisted.
         return NativeEngine(settings)
     from nuvec.engines.stream.engine import StreamEngine
 

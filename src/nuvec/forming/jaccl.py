@@ -17,6 +17,7 @@ from nuvec.config.addresses import Address
 from nuvec.config.environment import JacclSetup
 from nuvec.config.options import Backend, Options
 from nuvec.engines import cabling, verbs
+from nuvec.engines.choice import check_links
 from nuvec.engines.verbs import Library
 from nuvec.errors import ConfigError, NuvecError
 from nuvec.forming import assemble, healing, status_port
@@ -82,6 +83,7 @@ async def _form(
     cables: dict[int, verbs.Cables] = {}
     network = star.network()
     try:
+        check_links(network.links, "JACCL's side channel")
         descriptors.require(LEAST_DESCRIPTORS)
         cables = await cabling.bring_up(
             setup.rank,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import socket
 from collections.abc import Sequence
 
@@ -9,18 +10,22 @@ import anyio
 
 from nuvec.config.addresses import Address
 from nuvec.config.options import Options
+from nuvec.engines import native
+from nuvec.engines.choice import check_engine, choose_engine, lacks_openssl
 from nuvec.errors import ConfigError, NuvecError
 from nuvec.forming import extra_links
 from nuvec.forming.direct import RingNetwork
 from nuvec.forming.exchange import StatusExchange
 from nuvec.forming.forming import Forming, Loan, new_listener, new_terms, with_id
-from nuvec.net import loopback, sockets
+from nuvec.net import loopback, names, native_tls, sockets
 from nuvec.net.dialler import Dialler
 from nuvec.net.listener import Handlers
 from nuvec.net.network import Link, Network
 from nuvec.net.pending import PendingLink
 from nuvec.wire.forming import LEFT, RIGHT, RingForming, Status
 from nuvec.wire.handshake import ENDING, Purpose, Terms, Verdict
+
+logger = logging.getLogger("nuvec")
 
 
 async def form_ring(
@@ -42,7 +47,32 @@ async def form_ring(
     """
     if deadline is None:
         deadline = anyio.current_time() + options.form_timeout
-    return await _Ring(hosts, rank, options, listeners or [], loan).form(deadline)
+    try:
+        needs_stream_engine = await _needs_stream_engine(hosts, options)
+    except BaseException:
+        sockets.close_all(listeners or [])
+        raise
+    if needs_stream_engine:  # Decided before any link, since that engine cannot share memory.
+        options = dataclasses.replace(options, engine="stream")
+    network = await _Ring(hosts, rank, options, listeners or [], loan).form(deadline)
+    network.needs_stream_engine = needs_stream_engine
+    return network
+
+
+async def _needs_stream_engine(hosts: list[list[Address]], options: Options) -> bool:
+    """Whether this rank has no OpenSSL, in a job that spans machines. Raises `ConfigError`."""
+    outside = {
+        address.host: address for host in hosts for address in host if not address.is_loopback
+    }
+    if not (outside and native.is_built() and lacks_openssl(options, spans_machines=True)):
+        return False
+    with anyio.move_on_after(loopback.RESOLVING_SECONDS):
+        if all([await names.is_local(address) for address in outside.values()]):
+            return False
+    check_engine(options, spans_machines=True)
+    why = choose_engine(options, spans_machines=True).why
+    logger.warning("the slower stream engine serves, since %s. %s", why, native_tls.WAYS_OUT)
+    return True
 
 
 def describe(hosts: Sequence[Sequence[Address]]) -> list[str]:

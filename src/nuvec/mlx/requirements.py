@@ -15,8 +15,9 @@ from nuvec.arrays import dtypes
 from nuvec.config import environment
 from nuvec.config.options import Options
 from nuvec.engines import native
-from nuvec.engines.choice import choose_engine
+from nuvec.engines.choice import choose_engine, lacks_openssl
 from nuvec.errors import ConfigError
+from nuvec.net import native_tls
 
 # Before this one, an exception on a stream's thread aborts the process.
 _OLDEST_MLX = "0.32.2"
@@ -64,7 +65,7 @@ def check_environment(mx: Any) -> None:
 
 def check_group(mx: Any, group: Group) -> None:
     if group.size > 1:
-        _check(mx, internal.session_of(group).options)
+        _check(mx, internal.session_of(group).options, spans_machines=group.engine != "native")
 
 
 def is_built() -> bool:
@@ -134,16 +135,17 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
-def _check(mx: Any, options: Options) -> None:
+def _check(mx: Any, options: Options, spans_machines: bool = False) -> None:
     check_mlx(mx)
     if options.wire != "nuvec":
         raise ConfigError(
             f'MLX cannot run on nuvec with wire="{options.wire}", which is for sharing a ring with '
             "ranks that do not use nuvec. Leave NUVEC_DISTRIBUTED_WIRE unset."
         )
+    if native.is_built() and lacks_openssl(options, spans_machines):
+        raise native_tls.refusal("MLX's calls")
     if (choice := choose_engine(options)).name != "native":
         raise ConfigError(
             "MLX needs the native engine, since its calls cannot wait for Python. This rank would "
-            f"use the stream engine, because {choice.why}. See NUVEC_DISTRIBUTED_ENGINE and "
-            "NUVEC_DISTRIBUTED_ENCRYPT."
+            f"use the stream engine, because {choice.why}. See NUVEC_DISTRIBUTED_ENGINE."
         )

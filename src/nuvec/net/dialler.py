@@ -7,11 +7,11 @@ import anyio
 
 from nuvec.config import descriptors
 from nuvec.config.addresses import Address
-from nuvec.config.options import Options, key_bytes
+from nuvec.config.options import Options
 from nuvec.errors import AuthenticationError, ConfigError
-from nuvec.net import macos, shared_memory, sockets, tls
+from nuvec.net import macos, shared_memory, sockets
 from nuvec.net.farewell import JobEnded
-from nuvec.net.handshaking import MLX_HINT, shake_hands
+from nuvec.net.handshaking import MLX_HINT, as_dialler
 from nuvec.net.pending import PendingLink, connections_of
 from nuvec.net.shared_memory import Memory
 from nuvec.net.stream import Stream
@@ -34,7 +34,7 @@ class Dialler:
     ) -> None:
         """`on_problem` is called when `problem` changes, `on_shortage` when descriptors run out."""
         self._terms = dataclasses.replace(terms, target=target)
-        self._options, self._key = options, key_bytes(options)
+        self._options = options
         self._on_problem, self._on_shortage = on_problem, on_shortage
         self._attempts = 0
         self._last_error = ""
@@ -101,17 +101,17 @@ class Dialler:
         try:
             self._accepted_at = address
             with anyio.move_on_after(_ANSWER_TIMEOUT):
-                agreement = await shake_hands(stream, handshake.dial(terms, self._key))
-                self._answered = True
-                if terms.encrypt:
-                    stream = await tls.as_dialler(stream, agreement, self._options)
-                elif shared_memory.is_tried(terms, agreement.peer):
+                stream, agreement = await as_dialler(stream, terms, self._options, self._on_agreed)
+                if not agreement.is_encrypted and shared_memory.is_tried(terms, agreement.peer):
                     return stream, agreement.peer, await shared_memory.as_dialler(stream)
                 return stream, agreement.peer, None
             raise TimeoutError("no answer to the handshake")
         except BaseException:
             stream.close()
             raise
+
+    def _on_agreed(self) -> None:
+        self._answered = True
 
     def _report(self, address: Address, cause: str) -> None:
         rank, target = self._terms.rank, self._terms.target

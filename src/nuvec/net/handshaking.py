@@ -4,8 +4,17 @@ from collections.abc import Callable
 
 import anyio
 
+from nuvec.config.options import Options, key_bytes
+from nuvec.net import names, tls
 from nuvec.net.stream import Stream, receive_exactly
-from nuvec.wire.handshake import Agreement, NoCommonVersion, Script, refuses_the_version
+from nuvec.wire.handshake import (
+    Agreement,
+    NoCommonVersion,
+    Script,
+    Terms,
+    dial,
+    refuses_the_version,
+)
 
 # Only a dialler believes that the versions differ, since a listener's caller may be a stranger.
 # So each end of a ring stays long enough for the other's next dial, at most 0.25 s away, to come.
@@ -15,6 +24,18 @@ _AFTER_BEING_REFUSED = 0.8
 MLX_HINT = (
     'If that is a plain MLX rank, give the nuvec ranks wire="mlx" (NUVEC_DISTRIBUTED_WIRE=mlx).'
 )
+
+
+async def as_dialler(
+    plain: Stream, terms: Terms, options: Options, on_agreed: Callable[[], None] = lambda: None
+) -> tuple[Stream, Agreement]:
+    """The connection, inside TLS if either end insists. Raises `HandshakeError` or `OSError`."""
+    terms = terms.on_connection(names.leaves_machine(plain.socket))
+    agreement = await shake_hands(plain, dial(terms, key_bytes(options)))
+    on_agreed()
+    if agreement.is_encrypted:
+        return await tls.as_dialler(plain, agreement, options), agreement
+    return plain, agreement
 
 
 async def shake_hands(

@@ -98,8 +98,8 @@ class Listener:
 
     async def open(self, addresses: Sequence[Address], peers: Sequence[Address] = ()) -> None:
         """Start accepting, on `addresses` unless sockets were given. Raises `ConfigError`."""
-        if self._options.encrypt:
-            self._certificate = tls.Certificate(self._options)
+        if self._options.encrypt:  # If that fails, it does so before anyone dials.
+            self._certify()
         if not self._sockets:
             rank = self._handlers.terms.rank
             for address in addresses:
@@ -202,7 +202,7 @@ class Listener:
         try:
             with anyio.fail_after(HANDSHAKE_DEADLINE):
                 stream, caller = await self._authenticate(plain, choose)
-                if handlers and shared_memory.is_tried(caller, handlers.terms):
+                if handlers and stream is plain and shared_memory.is_tried(caller, handlers.terms):
                     memory = await shared_memory.as_listener(stream)
             is_current = handlers is self._handlers_for(caller) and not self.closed
             if handlers and is_current and plain in self._handshaking:
@@ -251,12 +251,18 @@ class Listener:
     async def _authenticate(
         self, plain: Stream, choose: Callable[[Terms | None], Handlers | None]
     ) -> tuple[Stream, Terms]:
-        fingerprint = self._certificate.fingerprint if self._certificate else None
-        script = handshake.answer(choose, key_bytes(self._options), fingerprint)
+        key, leaves_machine = key_bytes(self._options), names.leaves_machine(plain.socket)
+        script = handshake.answer(choose, key, self._certify, leaves_machine=leaves_machine)
         agreement = await shake_hands(plain, script, lambda: self._said_hello.add(plain))
-        if self._certificate is None:
+        if not agreement.is_encrypted:
             return plain, agreement.peer
+        assert self._certificate is not None
         return await tls.as_listener(plain, agreement, self._certificate), agreement.peer
+
+    def _certify(self) -> bytes:
+        """Only when it is needed, so that a job on one machine loads no cryptography."""
+        self._certificate = self._certificate or tls.Certificate(self._options)
+        return self._certificate.fingerprint
 
     def _refuse(self, kind: type[Exception], source: Address, reason: str) -> None:
         if not self.closed:

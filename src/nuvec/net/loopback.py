@@ -15,7 +15,7 @@ from nuvec.errors import ConfigError
 from nuvec.net import names
 from nuvec.net.names import Endpoint
 
-_RESOLVING_SECONDS = 1.0  # A name that takes longer is judged when it is dialled.
+RESOLVING_SECONDS = 1.0  # A name that takes longer is judged when it is dialled.
 
 
 def refusal(action: str) -> ConfigError:
@@ -63,7 +63,7 @@ async def check_job(
     real = [each for each in addresses if each.port and not each.is_loopback]
     if advertises and options.advertise:
         real.append(Address.parse_advertised(options.advertise))
-    with anyio.move_on_after(_RESOLVING_SECONDS):
+    with anyio.move_on_after(RESOLVING_SECONDS):
         for address in sorted(real, key=lambda each: not each.is_numeric):
             with contextlib.suppress(OSError):
                 await to_dial(address, options, "use")

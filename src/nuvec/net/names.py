@@ -46,6 +46,15 @@ def is_loopback(ip: str) -> bool:
     return Address(ip, 0).is_loopback
 
 
+def leaves_machine(sock: socket.socket) -> bool:
+    """Whether a connection's far end is elsewhere. Raises `OSError` if it has broken.
+
+    Nobody on the network can fake the opposite: what is sent to these addresses never gets there.
+    """
+    own, peer = host_of(sock.getsockname()), host_of(sock.getpeername())
+    return not (is_loopback(peer) or peer == own)
+
+
 def every_interface() -> str:
     """The host to listen on so as to be found by IPv4 and, where there is any, IPv6."""
     return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"

@@ -7,7 +7,8 @@ import ssl
 import sys
 from collections.abc import Sequence
 
-from nuvec.config.options import Options
+from nuvec.config.options import ENCRYPT, OPENSSL, Options
+from nuvec.errors import ConfigError
 from nuvec.net.stream import Bytes, Loan, NonBlockingStream, Stream, wait_readable, wait_writable
 
 try:
@@ -36,14 +37,36 @@ def problem() -> str | None:
     """Why the native engine cannot encrypt in this process, if it cannot."""
     if not _IS_BUILT:
         return "the C extension is not built"
+    if OPENSSL in os.environ:
+        named = os.path.expanduser(os.environ[OPENSSL].strip())
+        why = _load_named(named) if named else "it is set but empty"
+        return why and f"the C extension cannot use {named!r}, which {OPENSSL} names ({why})"
     path = getattr(_ssl, "__file__", "")  # it has none if it is built into Python
     why = _native.load_openssl(os.fsencode(path), ssl.OPENSSL_VERSION)
     if not why or any(not _native.load_openssl(name.encode(), None) for name in _INSTALLED):
         return None
     return (
         f"the C extension can use neither this Python's {ssl.OPENSSL_VERSION} ({why}) nor "
-        f"{' nor '.join(_INSTALLED)}; install OpenSSL 3"
+        f"{' nor '.join(_INSTALLED)}"
     )
+
+
+def _load_named(path: str) -> str | None:
+    is_the_systems = not os.path.isabs(path) or os.path.realpath(path).startswith("/usr/lib/")
+    if sys.platform == "darwin" and is_the_systems:
+        return "it must be the full path of a library that is not macOS's own"
+    return _native.load_openssl(os.fsencode(path), None)
+
+
+WAYS_OUT = (
+    f"Install OpenSSL 3, and if it is not found, set {OPENSSL} to the path of its libssl. Or, on a "
+    f"network that you trust, set {ENCRYPT}=0 or pass encrypt=False on every rank."
+)
+
+
+def refusal(what: str) -> ConfigError:
+    """For `what`, which needs the native engine, where there is a `problem`."""
+    return ConfigError(f"{what} cannot encrypt here, because {problem()}. {WAYS_OUT}")
 
 
 def is_used(options: Options) -> bool:

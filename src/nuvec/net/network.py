@@ -54,6 +54,7 @@ class Network:
         self.links = links  # those made by forming, one per peer
         # To the other partners on the direct route, if the ranks have agreed to take it.
         self.extra_links: list[Link] = []
+        self.needs_stream_engine = False  # links are encrypted, and the native one has no OpenSSL
         self.survey: Surveyor = no_group  # answers `nuvec status`; the group sets it
         self.on_stop_listening: Callable[[], None] = lambda: None
         self._on_link: Callable[[Link], None] | None = None

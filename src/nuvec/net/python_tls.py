@@ -29,7 +29,7 @@ def listening_context(pem: bytes, password: bytes) -> ssl.SSLContext:
             context.load_cert_chain(file.name, password=password)
     except OSError as error:
         raise ConfigError(
-            f"encrypt=True could not load its certificate through a temporary file: {error}. "
+            f"nuvec could not load its TLS certificate through a temporary file: {error}. "
             "Set TMPDIR to a folder that this process can write to."
         ) from None
     return context

@@ -56,7 +56,7 @@ def why_unwanted(options: Options) -> str | None:
     if not options.shared_memory:
         return "it is turned off"
     if options.encrypt:
-        return "links are encrypted"
+        return "encrypt=True keeps every link on TLS"
     if options.wire == "mlx":
         return "MLX's wire has none"
     if options.engine == "stream" or not _IS_BUILT:

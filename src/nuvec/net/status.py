@@ -8,9 +8,9 @@ import anyio
 import msgspec
 
 from nuvec.config.addresses import Address
-from nuvec.config.options import Options, key_bytes
-from nuvec.net import port_lookup, service, sockets, tls
-from nuvec.net.handshaking import shake_hands
+from nuvec.config.options import Options
+from nuvec.net import port_lookup, service, sockets
+from nuvec.net.handshaking import as_dialler
 from nuvec.net.network import Surveyor
 from nuvec.net.pending import PendingLink
 from nuvec.net.stream import Stream, receive_exactly
@@ -57,9 +57,7 @@ async def ask(
     )
     stream: Stream = await (port_lookup if look_up else sockets).connect(address, options)
     try:
-        agreement = await shake_hands(stream, handshake.dial(terms, key_bytes(options)))
-        if agreement.peer.encrypt:
-            stream = await tls.as_dialler(stream, agreement, options)
+        stream, agreement = await as_dialler(stream, terms, options)
         await stream.send(question(agreement.peer))
         (length,) = LENGTH.unpack(await receive_exactly(stream, LENGTH.size))
         if length > MAX_SURVEY:

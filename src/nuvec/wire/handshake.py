@@ -17,7 +17,7 @@ import math
 import secrets
 import struct
 from collections.abc import Callable, Generator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Protocol
 
 import msgspec
@@ -32,8 +32,9 @@ MAC_BYTES = 32
 
 _NONCE_BYTES = 32
 _NO_FINGERPRINT = bytes(32)
+_ENCRYPT = (False, True, None)  # by the byte that stands for each
 _HEADER = struct.Struct("!6sBBBH")  # magic, kind, lowest version, highest version, body length
-_TERMS = struct.Struct("!BIIHd??16s16s??IH?I")
+_TERMS = struct.Struct("!BIIHd?B16s16s??IH?I")
 
 
 class Purpose(enum.IntEnum):
@@ -109,7 +110,7 @@ class Terms:
     wires: int
     timeout: float
     keyed: bool
-    encrypt: bool
+    encrypt: bool | None  # whether it insists on TLS, refuses it, or leaves that to the other end
     instance: bytes  # random for each forming, to tell two claimants of one rank apart
     job: bytes = NO_JOB
     invariant: bool = False
@@ -121,15 +122,22 @@ class Terms:
     attempt: int = 0  # shared by the connections that are to make one link
     heeds_workers: bool = False  # Not sent. Whether any rank may say `ENDING`, or only rank 0.
 
+    def on_connection(self, leaves_machine: bool) -> "Terms":
+        """With a key and no setting, an end insists on TLS if it sees the connection leave."""
+        insists = self.encrypt is None and self.keyed and leaves_machine
+        return replace(self, encrypt=True) if insists else self
+
     def encode(self) -> bytes:
-        return _TERMS.pack(*astuple(self)[:-1])
+        fields = astuple(self)
+        return _TERMS.pack(*fields[:6], _ENCRYPT.index(self.encrypt), *fields[7:-1])
 
     @classmethod
     def decode(cls, data: bytes) -> "Terms":
         try:
             purpose, *rest = _TERMS.unpack(data)
+            rest[5] = _ENCRYPT[rest[5]]
             terms = cls(Purpose(purpose), *rest)
-        except (struct.error, ValueError):
+        except (struct.error, ValueError, IndexError):
             raise Foreign("sent a malformed handshake") from None
         if terms.rank >= terms.size or terms.wire >= terms.wires:
             raise Foreign("sent a handshake with an impossible rank or wire")
@@ -144,6 +152,7 @@ class Agreement(msgspec.Struct, frozen=True):
     peer: Terms
     fingerprint: bytes  # SHA-256 of the certificate that the listener must show in TLS
     tls_proof: bytes  # what the dialler must say first inside TLS
+    is_encrypted: bool = True  # TLS follows, since at least one end insists
 
 
 # A script yields bytes to send them, and a count to be sent exactly that many.
@@ -172,7 +181,7 @@ def dial(mine: Terms, key: bytes | None, versions: tuple[int, int] = VERSIONS) -
     _check_not_ended(mine, theirs)
     if verdict != Verdict.WELCOME:
         raise _refusal(verdict, mine.rank)
-    return Agreement(theirs, fingerprint, log.mac(b"tls"))
+    return Agreement(theirs, fingerprint, log.mac(b"tls"), bool(mine.encrypt or theirs.encrypt))
 
 
 def refuses_the_version(message: bytes) -> bool:
@@ -191,13 +200,15 @@ class Answerer(Protocol):
 def answer(
     answerer_for: Callable[[Terms | None], Answerer | None],
     key: bytes | None,
-    fingerprint: bytes | None = None,
+    certify: Callable[[], bytes],
     versions: tuple[int, int] = VERSIONS,
+    leaves_machine: bool = False,
 ) -> Script:
     """The listener's side. Raises a `HandshakeError`.
 
     `answerer_for` gets the terms that the dialler claims, or `None` if it speaks another version.
-    It gives `None` if nobody is there for that dialler yet.
+    It gives `None` if nobody is there for that dialler yet. `certify` gives the fingerprint of
+    the listener's certificate. It is called only if TLS follows, so never for a stranger.
     """
     log = _Transcript(key, versions)
     body = yield from log.hear(_Kind.HELLO)
@@ -205,7 +216,7 @@ def answer(
     if (answerer := answerer_for(theirs)) is None:
         yield log.say(_Kind.REFUSAL, bytes([Verdict.BUSY]))
         raise Busy("belongs to another group than this rank does")
-    mine, admit = answerer.terms, answerer.admit
+    mine, admit = answerer.terms.on_connection(leaves_machine), answerer.admit
     # A formed group may be about to fail and make way, and a forming one about to be formed.
     formed = mine.purpose is Purpose.DIRECT
     if formed != (theirs is not None and theirs.purpose is Purpose.DIRECT):
@@ -226,11 +237,12 @@ def answer(
     disagreement = _disagreement(mine, theirs, dialling=False)
     is_ending = ENDING in (mine.instance, theirs.instance)
     verdict = Verdict.DISAGREED if disagreement else Verdict.BUSY if is_ending else admit(theirs)
-    fingerprint = fingerprint or _NO_FINGERPRINT
+    is_encrypted = verdict is Verdict.WELCOME and bool(mine.encrypt or theirs.encrypt)
+    fingerprint = certify() if is_encrypted else _NO_FINGERPRINT
     signed = bytes([verdict]) + fingerprint + mine.encode()
     yield log.say(_Kind.ANSWER, signed + log.mac(b"listener", signed))
     if verdict is Verdict.WELCOME:
-        return Agreement(theirs, fingerprint, log.mac(b"tls"))
+        return Agreement(theirs, fingerprint, log.mac(b"tls"), is_encrypted)
     if verdict is Verdict.BUSY:
         _check_not_ended(mine, theirs)
         raise Busy(f"{_claim(theirs)}, whose place is taken for now")
@@ -349,10 +361,8 @@ def _disagreement(mine: Terms, theirs: Terms, *, dialling: bool) -> str | None:
             f"is forming {_ACTIVITIES[theirs.purpose]}, and this rank {_ACTIVITIES[mine.purpose]}. "
             "Start every rank with the same backend and variables"
         )
-    if mine.purpose is Purpose.STATUS:  # The dialler is no rank, and encrypts if the job does.
-        dialler, listener = (mine, theirs) if dialling else (theirs, mine)
-        is_weaker = dialler.encrypt and not listener.encrypt
-        return f"has encrypt={theirs.encrypt}, unlike this process" if is_weaker else None
+    if mine.purpose is Purpose.STATUS:  # The dialler is no rank, so only the keys must agree.
+        return None
     if theirs.job != mine.job:
         return "belongs to another job"
     if theirs.size != mine.size:
@@ -371,10 +381,17 @@ def _disagreement(mine: Terms, theirs: Terms, *, dialling: bool) -> str | None:
             f"has {theirs.wires} wire(s), and this rank {mine.wires}. "
             "List the same number of addresses for every rank, in every hostfile"
         )
-    for option in ("encrypt", "invariant"):
-        if (there := getattr(theirs, option)) != (here := getattr(mine, option)):
-            return (
-                f"has {option}={there}, and this rank {option}={here}. "
-                "Set it the same on every rank"
-            )
+    if {mine.encrypt, theirs.encrypt} == {True, False}:
+        there, here = (
+            "requires TLS" if each.encrypt else "has encrypt=False" for each in (theirs, mine)
+        )
+        return (
+            f"{there}, and this rank {here}. A rank requires TLS with encrypt=True, and by default "
+            "between machines. Set it the same on every rank"
+        )
+    if theirs.invariant != mine.invariant:
+        return (
+            f"has invariant={theirs.invariant}, and this rank invariant={mine.invariant}. "
+            "Set it the same on every rank"
+        )
     return None

@@ -331,7 +331,7 @@ _NO_OPENSSL = "import _ssl, nuvec.net.native_tls as t; del _ssl.__file__; t._INS
     ("before", "variables", "words"),
     [
         ("", {"engine": "stream"}, "because it was asked for"),
-        (_NO_OPENSSL, {"encrypt": 1}, "because links are encrypted, and"),
+        (_NO_OPENSSL, {"encrypt": 1}, "MLX's calls cannot encrypt here"),
         ("mx.__version__ = '0.32.1'", {}, "MLX 0.32.1 is too old"),
         ("sys.modules['nuvec._mlx'] = None", {}, "native parts, which are not built"),
         ("sys.modules['mlx.core'] = None", {}, "MLX cannot be imported"),

@@ -19,10 +19,10 @@ from nuvec.config.environment import JacclSetup, RendezvousSetup, RingSetup, Set
 from nuvec.config.keys import KEY, KEY_FILE, USER_FILE
 from nuvec.config.options import ADVERTISE, Backend, Options, keeps_to_loopback
 from nuvec.engines import verbs
-from nuvec.engines.choice import choose_engine
+from nuvec.engines.choice import choose_engine, lacks_openssl
 from nuvec.errors import ConfigError
 from nuvec.forming import rendezvous, tcp
-from nuvec.net import loopback, macos, names, service, shared_memory, sockets
+from nuvec.net import loopback, macos, names, native_tls, service, shared_memory, sockets
 
 _VARIABLES = (*environment.VARIABLES, *verbs.VARIABLES)
 _RESOLVER_TIMEOUT = 10.0
@@ -144,6 +144,14 @@ def _read_options(report: Report, setup: Setup | None) -> Options | None:
 def _describe_engine(report: Report, options: Options) -> None:
     choice = choose_engine(options)
     report.engine = Engine(choice.name, choice.kernels, choice.why)
+    if choice.name == "native" and lacks_openssl(options, spans_machines=True):
+        warnings.warn(
+            f"links between machines are encrypted, and {native_tls.problem()}. So such a job runs "
+            "on the slower stream engine, and JACCL and nuvec.mlx refuse it. "
+            + native_tls.WAYS_OUT,
+            RuntimeWarning,
+            stacklevel=1,
+        )
     why = shared_memory.why_unwanted(options) or shared_memory.why_unavailable()
     report.why_no_shared_memory = why
 
