@@ -1,7 +1,8 @@
 /* Passes loopback connections on, with each byte held back for a fixed time.
  *
- *     relay MICROSECONDS LISTENER PORT [LISTENER PORT ...]
+ *     relay MICROSECONDS MEGABITS LISTENER PORT [LISTENER PORT ...]
  *
+ * Each direction of a connection carries MEGABITS a second, or with 0, as much as it can.
  * Each LISTENER is an inherited descriptor, whose callers are joined to 127.0.0.1:PORT. It ends
  * with its standard input. It is in C because it shares the cores with the ranks that are timed. */
 #define _DEFAULT_SOURCE
@@ -26,9 +27,10 @@ typedef struct chunk {
 
 /* By descriptor. */
 static int port_of[FD_SETSIZE], other_end[FD_SETSIZE], has_ended[FD_SETSIZE];
+static long long busy_until[FD_SETSIZE];
 static fd_set watched;
 static int highest;
-/* All have the same delay, so one queue is in order. */
+/* In the order in which they are due. */
 static chunk *first, *last;
 
 static long long microseconds(struct timeval at) { return at.tv_sec * 1000000LL + at.tv_usec; }
@@ -45,12 +47,23 @@ static void watch(int descriptor) {
     if (descriptor > highest) highest = descriptor;
 }
 
-static void join(int listener) {
-    int ends[] = {accept(listener, NULL, NULL), socket(AF_INET, SOCK_STREAM, 0)}, on = 1;
+/* It waits for a rank that is not listening yet, since MLX's ring would not dial again. */
+static int dial(int port) {
     struct sockaddr_in address = {.sin_family = AF_INET,
-                                  .sin_port = htons((uint16_t)port_of[listener]),
+                                  .sin_port = htons((uint16_t)port),
                                   .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-    int failed = ends[0] < 0 || connect(ends[1], (struct sockaddr *)&address, sizeof address);
+    for (int attempt = 0; attempt < 1000; attempt++) {
+        int end = socket(AF_INET, SOCK_STREAM, 0);
+        if (!connect(end, (struct sockaddr *)&address, sizeof address)) return end;
+        close(end);
+        usleep(5000);
+    }
+    return -1;
+}
+
+static void join(int listener) {
+    int ends[] = {accept(listener, NULL, NULL), dial(port_of[listener])}, on = 1;
+    int failed = ends[0] < 0 || ends[1] < 0;
     for (int i = 0; i < 2; i++) {
         if (failed) {
             close(ends[i]);
@@ -65,7 +78,7 @@ static void join(int listener) {
 }
 
 /* The delay runs from the arrival where the kernel tells that, since this may be late to read. */
-static void take(int from, long long delay) {
+static void take(int from, long long delay, long long megabits) {
     static char bytes[1 << 16];
     _Alignas(struct cmsghdr) char room[64];
     struct iovec part = {bytes, sizeof bytes};
@@ -79,10 +92,15 @@ static void take(int from, long long delay) {
     size_t length = count > 0 ? (size_t)count : 0;
     chunk *taken = malloc(sizeof *taken + length);
     if (!taken) exit(1);
-    *taken = (chunk){.due = microseconds(arrival) + delay, .to = other_end[from], .length = length};
+    if (busy_until[from] < microseconds(arrival)) busy_until[from] = microseconds(arrival);
+    if (megabits) busy_until[from] += 8 * (long long)length / megabits;
+    *taken = (chunk){.due = busy_until[from] + delay, .to = other_end[from], .length = length};
     memcpy(taken->bytes, bytes, length);
-    *(first ? &last->next : &first) = taken;
-    last = taken;
+    chunk **place = first && last->due <= taken->due ? &last->next : &first;
+    while (*place && (*place)->due <= taken->due) place = &(*place)->next;
+    taken->next = *place;
+    *place = taken;
+    if (!taken->next) last = taken;
     if (!length) FD_CLR(from, &watched);
 }
 
@@ -103,10 +121,10 @@ static void deliver_first(void) {
 }
 
 int main(int count, char **arguments) {
-    long long delay = atoll(arguments[1]);
+    long long delay = atoll(arguments[1]), megabits = atoll(arguments[2]);
     signal(SIGPIPE, SIG_IGN);
     watch(STDIN_FILENO);
-    for (int i = 2; i + 1 < count; i += 2) {
+    for (int i = 3; i + 1 < count; i += 2) {
         watch(atoi(arguments[i]));
         port_of[atoi(arguments[i])] = atoi(arguments[i + 1]);
     }
@@ -120,7 +138,7 @@ int main(int count, char **arguments) {
         for (int each = 1, end = highest; each <= end; each++) {
             if (!FD_ISSET(each, &ready)) continue;
             if (port_of[each]) join(each);
-            else take(each, delay);
+            else take(each, delay, megabits);
         }
         while (first && first->due <= microseconds(now())) deliver_first();
     }

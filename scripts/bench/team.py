@@ -88,9 +88,11 @@ def formed_team(name: str, size: int, placement: Placement | None = None) -> Ite
         team.ask("close")
 
 
-def figures_of(command: list[str], size: int) -> dict[str, float]:
+def figures_of(
+    command: list[str], size: int, placement: Placement | None = None
+) -> dict[str, float]:
     """Runs a program on a ring over TCP, and gives the JSON that rank 0 prints last."""
-    with ring_environments(size) as environments, contextlib.ExitStack() as stack:
+    with _environments("native", size, placement) as environments, contextlib.ExitStack() as stack:
         ranks = []
         for environment in environments:
             variables = {**environment, **OVER_TCP}

@@ -1,7 +1,17 @@
+import contextlib
 import hashlib
 import os
 
+import pytest
+
 from nuvec.models.cache import Cache, Piece, key_of
+from tests.support.folders import write
+
+
+@pytest.fixture
+def opened(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield lambda bound: stack.enter_context(contextlib.closing(Cache(tmp_path, bound)))
 
 
 def keep(cache, name, size=100):
@@ -17,24 +27,24 @@ def kept(cache, names):
     return [name for name in names if key_of(name) in found]
 
 
-def test_what_was_used_longest_ago_goes_first(tmp_path):
-    pieces = {name: keep(Cache(tmp_path, 300), name) for name in "abc"}
-    assert Cache(tmp_path, 300).read(key_of("a"), pieces["a"], memoryview(bytearray(100)))
-    keep(cache := Cache(tmp_path, 300), "d")
+def test_what_was_used_longest_ago_goes_first(opened):
+    pieces = {name: keep(opened(300), name) for name in "abc"}
+    assert opened(300).read(key_of("a"), pieces["a"], memoryview(bytearray(100)))
+    keep(cache := opened(300), "d")
     assert kept(cache, "abcd") == ["a", "c", "d"]
-    Cache(tmp_path, 100).make_room(0, 0)
+    opened(100).make_room(0, 0)
     assert kept(cache, "abcd") == ["d"]
 
 
-def test_a_start_does_not_push_out_its_own_pieces(tmp_path):
-    cache = Cache(tmp_path, 200)
+def test_a_start_does_not_push_out_its_own_pieces(opened):
+    cache = opened(200)
     for name in "abc":
         keep(cache, name)
     assert kept(cache, "abc") == ["a", "b"]
 
 
-def test_a_link_in_a_pieces_place_is_not_followed(tmp_path):
-    piece = keep(cache := Cache(tmp_path, None), "a")
+def test_a_link_in_a_pieces_place_is_not_followed(tmp_path, opened):
+    piece = keep(cache := opened(None), "a")
     (path,) = (path for path in tmp_path.glob("*/*") if path.is_file())
     outside = path.replace(tmp_path / "outside")
     outside.write_text("mine")
@@ -44,16 +54,17 @@ def test_a_link_in_a_pieces_place_is_not_followed(tmp_path):
     assert outside.read_text() == "mine" and kept(cache, "a") == ["a"]
 
 
-def test_what_a_killed_rank_left_goes_once_it_is_old(tmp_path):
-    old, recent = Cache(tmp_path, None), Cache(tmp_path, None)
-    (old.scratch / "unfinished").write_text("1")
-    os.utime(old.scratch, (1, 1))
-    Cache(tmp_path, None).make_room(0, 0)
-    assert not old.scratch.exists() and recent.scratch.exists()
+def test_only_what_a_killed_rank_left_is_cleared(tmp_path, opened):
+    working, killed = opened(None).scratch, tmp_path / "pieces-1" / f"{'0' * 32}.scratch"
+    for folder in (working, killed, users := killed.with_name("my.scratch")):
+        write(folder, {"unfinished": b"1"})
+        os.utime(folder, (1, 1))
+    opened(None)
+    assert [each.exists() for each in (working, killed, users)] == [True, False, True]
 
 
-def test_a_disk_that_takes_no_more_is_no_error(tmp_path, caplog):
-    cache = Cache(tmp_path, None)
+def test_a_disk_that_takes_no_more_is_no_error(opened, caplog):
+    cache = opened(None)
     (cache.scratch / "unfinished").mkdir()
     keep(cache, "a")
     assert not kept(cache, "a") and "no more tensors are kept" in caplog.text

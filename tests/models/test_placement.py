@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import sys
 from typing import NamedTuple
 
 import pytest
@@ -31,8 +30,8 @@ class Division:
         return [Share(count, count / LAYERS, f"{count} layers") for count in counts]
 
 
-def machine(name, megabytes=10**5, speed=1e10, delay=1e-4, limit=sys.maxsize):
-    return Machine(name, megabytes * MB, limit, speed, delay)
+def machine(name, megabytes=10**5, speed=1e10, delay=1e-4, allowed=None):
+    return Machine(name, megabytes * MB, allowed, speed, delay)
 
 
 def placed(*machines, splits=("layers",), weights=None, divide=Division):
@@ -61,7 +60,7 @@ def test_a_small_machine_gets_what_fits_beside_its_cache():
 
 def test_ranks_on_one_machine_share_its_memory():
     assert placed(machine("a", 1000), machine("a", 1000), machine("b"))[1] == [4, 4, 16]
-    assert placed(machine("a", limit=400 * MB), machine("a"))[1] == [3, 21]
+    assert placed(machine("a", allowed=400 * MB), machine("a"))[1] == [3, 21]
     with pytest.raises(MemoryError, match=r"needs 2,512,288,000 bytes .* 2,000,000,000 free"):
         placed(machine("a", 2000), machine("a", 2000))
 

@@ -138,6 +138,7 @@ class _Parts:
 
 def _as_one_array(parts: list[NDArray]) -> NDArray | None:
     """Their bytes with no copy, if they follow each other in one array, as `np.split` gives."""
+    parts = [part for part in parts if part.size] or parts  # An empty view may point anywhere.
     whole = parts[0].base
     if not (type(whole) is np.ndarray and whole.flags.c_contiguous):
         return None

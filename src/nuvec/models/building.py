@@ -27,7 +27,10 @@ def build(folder: Path, arrays: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model and its configuration, as if `folder` held a checkpoint of these lazy arrays."""
 
     def classes(config: dict[str, Any]) -> tuple[Any, Any]:
-        model_class, arguments_class = utils._get_classes(config)
+        try:
+            model_class, arguments_class = utils._get_classes(config)
+        except SystemExit:  # as the module for OLMo does
+            raise ValueError(f"{config['model_type']} needs a package that is missing") from None
 
         def make(arguments: Any) -> Any:
             model = model_class(arguments)

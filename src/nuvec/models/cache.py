@@ -2,11 +2,12 @@
 
 A piece's file is named TENSOR.BOX.DIGEST, gets that name only when it is whole, and never changes.
 It is checked against its digest at each reading, and one that is gone or wrong is sent again. So
-any number of processes share a cache with no lock. The time of a file is that of its last use.
+any number of processes share a cache. The time of a file is that of its last use.
 Whatever has another name is not the cache's own, and is left alone.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import logging
 import os
@@ -29,7 +30,7 @@ _FOLDER = "pieces-1"  # The number is the format's version.
 _PIECE = re.compile(r"([0-9a-f]{32})\.((?:\d+-\d+_)*)\.([0-9a-f]{64})", re.ASCII)
 _NOTE = re.compile(r"[0-9a-f]{32}\.note")
 _SCRATCH = re.compile(r"[0-9a-f]{32}\.scratch")
-_ABANDONED_SECONDS = 24 * 3600
+_LOCKING_SECONDS = 60  # A new scratch folder is locked well within this time.
 
 
 class Piece(NamedTuple):
@@ -48,10 +49,17 @@ class Cache:
             status = self._folder.stat()
             self.scratch = self._folder / f"{secrets.token_hex(16)}.scratch"
             self.scratch.mkdir()
+            self._lock = os.open(self.scratch, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # Some network disks have no locks.
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        for other in self._folder.glob("*.scratch"):
+            if _SCRATCH.fullmatch(other.name):
+                _remove_if_abandoned(other)
         self.identity = f"{machine()} {status.st_dev} {status.st_ino}"
 
     def close(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
+        os.close(self._lock)
 
     def pieces(self, tensors: set[str]) -> dict[str, list[Piece]]:
         """Those of these tensors, by `key_of`. The latest to have been used come first."""
@@ -126,15 +134,12 @@ class Cache:
         return self._folder / f"{tensor}.{box}.{piece.digest.hex()}"
 
     def _files(self, tensors: set[str] | None) -> Iterator[tuple[int, int, str]]:
-        """The last use, size and name of each. It also clears up after ranks that were killed."""
+        """The last use, size and name of each."""
         with trying_to("read", os.fsencode(self._folder)):
             entries = list(os.scandir(self._folder))
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
-                if _SCRATCH.fullmatch(entry.name):
-                    if time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS:
-                        shutil.rmtree(entry.path, ignore_errors=True)
-                elif (
+                if (
                     (tensors is None or entry.name[:32] in tensors)
                     and (_PIECE.fullmatch(entry.name) or _NOTE.fullmatch(entry.name))
                     and entry.is_file(follow_symlinks=False)
@@ -146,6 +151,18 @@ class Cache:
 def key_of(*facts: object) -> str:
     """Stands for these in a file's name, so that no name of rank 0's reaches the disk."""
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def _remove_if_abandoned(scratch: Path) -> None:
+    """The lock of a rank that was killed has ended with it."""
+    with contextlib.suppress(OSError):
+        descriptor = _open_no_link(str(scratch), os.O_RDONLY)
+        try:
+            if time.time() - os.fstat(descriptor).st_mtime > _LOCKING_SECONDS:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(scratch)
+        finally:
+            os.close(descriptor)
 
 
 def _touch(path: Path) -> None:

@@ -54,11 +54,13 @@ def measure(peers: Peers, probe: Probe) -> list[Machine]:
         for rank, speed in enumerate(together(peers, timing, float)):
             if speed:
                 found[rank] = msgspec.structs.replace(found[rank], speed=speed, delay=delays[rank])
+    mx.clear_cache()
     return found
 
 
 def _memory() -> Machine:
-    gc.collect()  # A model that was loaded before may be waiting for this.
+    if mx.get_active_memory() > 1 << 20:
+        gc.collect()  # A model that was loaded before may be waiting for this.
     mx.clear_cache()
     # Linux gives a name for each boot. Two Macs may have one name, but not one time of boot.
     name = f"{machine()} {psutil.boot_time() if sys.platform == 'darwin' else ''}"
@@ -68,7 +70,7 @@ def _memory() -> Machine:
     working_set = mx.device_info().get("max_recommended_working_set_size", math.inf)
     memory = int(_USABLE * min(free, working_set - mx.get_active_memory()))
     limit = bytes_in_variable("NUVEC_MODELS_MEMORY_GB")
-    return Machine(name, memory, sys.maxsize if limit is None else int(limit), speed=1, delay=0)
+    return Machine(name, memory, None if limit is None else int(limit), speed=1, delay=0)
 
 
 def _delay(peers: Peers, probe: Probe) -> float:

@@ -1,4 +1,7 @@
-"""Which rank holds what: a pure function of a model's sizes, the machines and their links."""
+"""Which rank holds what: a pure function of a model's sizes, the machines and their links.
+
+Floats are added with `math.fsum`, since `sum` rounds differently from one Python to the next.
+"""
 
 import math
 from collections import defaultdict
@@ -19,7 +22,7 @@ class Machine(msgspec.Struct, frozen=True, array_like=True):
 
     name: str
     memory: int  # free bytes
-    limit: int  # the most of those that this rank may take
+    allowed: int | None  # the bytes that its user gives this rank, in place of a part of those
     speed: float  # bytes of weights a second, in multiplying one token's state by them
     delay: float  # seconds for an `all_sum` of one token's state
 
@@ -166,29 +169,30 @@ def _attempts(
         parts = [part * factor if r in fit.pool.ranks else part for r, part in enumerate(parts)]
 
 
-def _by_machine(machines: list[Machine]) -> list[_Pool]:
-    ranks = defaultdict(list)
-    for rank, machine in enumerate(machines):
-        ranks[machine.name].append(rank)
-    return [_Pool(tuple(each), min(machines[r].memory for r in each)) for each in ranks.values()]
-
-
 def _pools(machines: list[Machine]) -> list[_Pool]:
-    return _by_machine(machines) + [_Pool((r,), each.limit) for r, each in enumerate(machines)]
+    """The ranks that share each memory."""
+    sharing = defaultdict(list)
+    for rank, machine in enumerate(machines):
+        sharing[machine.name if machine.allowed is None else rank].append(rank)
+    return [
+        _Pool(tuple(ranks), min(_memory_of(machines[rank]) for rank in ranks))
+        for ranks in sharing.values()
+    ]
+
+
+def _memory_of(machine: Machine) -> int:
+    return machine.memory if machine.allowed is None else machine.allowed
 
 
 def _total(machines: list[Machine]) -> int:
-    return sum(
-        min(memory, sum(machines[rank].limit for rank in ranks))
-        for ranks, memory in _by_machine(machines)
-    )
+    return sum(pool.memory for pool in _pools(machines))
 
 
 def _token_seconds(sums: int, shares: list[Any], sizes: Sizes, machines: list[Machine]) -> float:
     """Stages take turns, with a hop after each. The ranks of a tensor split work together."""
     working = [sizes.bytes_of(s)[1] / m.speed for s, m in zip(shares, machines, strict=True)]
     delay = max(machine.delay for machine in machines)
-    return max(working) + sums * delay if sums else sum(working) + len(machines) * delay
+    return max(working) + sums * delay if sums else math.fsum(working) + len(machines) * delay
 
 
 def _described(
@@ -204,13 +208,13 @@ def _described(
     tokens = min(
         (memory - sum(held[rank] for rank in ranks)) / part
         for ranks, memory in _pools(machines)
-        if (part := sizes.token_bytes * sum(fit.shares[rank].cache for rank in ranks))
+        if (part := sizes.token_bytes * math.fsum(fit.shares[rank].cache for rank in ranks))
     )
     holdings = [
         Holding(
             share.summary,
             held[rank],
-            min(machine.memory, machine.limit),
+            _memory_of(machine),
             machine.speed / fastest,
             f"by the weight {weights[rank]:g}"
             if weights

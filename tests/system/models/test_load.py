@@ -269,6 +269,7 @@ FAULTS = {
     "tokenizer.json is missing": lambda at: (at / "tokenizer.json").unlink(),
     "tokenizer cannot be loaded": lambda at: (at / "tokenizer.json").write_text("{}"),
     "novel not supported": lambda at: edit(at / "config.json", model_type="novel"),
+    "olmo needs a package": lambda at: edit(at / "config.json", model_type="olmo"),
     "there is no folder": shutil.rmtree,
 }
 

@@ -1,0 +1,97 @@
+"""A real model, in real processes."""
+
+import ctypes.util
+import json
+import re
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+from huggingface_hub import snapshot_download
+
+import nuvec
+from tests.support.mlx_jobs import PATIENCE, ranks, script
+
+pytestmark = pytest.mark.timeout(400)
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, TOKENS = "The capital of France is", 4
+MODEL_BYTES = 2 * 134_515_008
+
+
+@pytest.fixture(autouse=True)
+def quickly(monkeypatch):
+    """MLX's own products on a CPU take 30 times as long."""
+    if library := ctypes.util.find_library("openblas"):
+        monkeypatch.setenv("LD_PRELOAD", library)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def answer(folder):
+    model, tokenizer = mlx_lm.load(folder)
+    model.set_dtype(mx.float32)
+    return [step.token for step in mlx_lm.stream_generate(model, tokenizer, PROMPT, TOKENS)]
+
+
+def run(tmp_path, size, function, *arguments):
+    with ranks(
+        tmp_path, size, [sys.executable, *script(tmp_path, function, *arguments)]
+    ) as started:
+        return [rank.result() for rank in started]
+
+
+def _generate(_, folder, cache, prompt, count):
+    import mlx_lm
+
+    world, found = nuvec.wait(nuvec.init_backend()), []
+    for size in range(2, world.size + 1):
+        group = nuvec.wait(world.split(int(world.rank < size)))
+        for split in ("layers", "tensor") if world.rank < size else ():
+            for first in (1, 3):
+                options = {"split": split, "weights": [first] + [1] * (size - 1), "cache": cache}
+                loaded = nuvec.models.load(folder, group=group, dtype="float32", **options)
+                found.append([s.token for s in mlx_lm.stream_generate(*loaded, prompt, count)])
+    return found
+
+
+def test_greedy_tokens_equal_one_processs(tmp_path, folder, answer):
+    found = run(tmp_path, 5, _generate, folder, str(tmp_path / "cache"), PROMPT, TOKENS)
+    assert found == [[answer] * count for count in (16, 16, 12, 8, 4)]
+
+
+def _peaks(_, folder, cache, split):
+    """What a rank's peak has over its interpreter, which has had mlx-lm and the tokenizer."""
+    from pathlib import Path
+
+    import mlx_lm
+
+    def resident(name):
+        return 1024 * int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
+
+    group = nuvec.wait(nuvec.init_backend())
+    mlx_lm.utils.load_tokenizer(folder)
+    before = resident("VmHWM")
+    model, _ = nuvec.models.load(folder, group=group, split=split, cache=cache)
+    return resident("VmHWM") - before - model.placement.shares[group.rank].bytes
+
+
+@pytest.mark.parametrize("split", ["layers", "tensor"])
+def test_a_ranks_peak_is_little_over_its_share(tmp_path, folder, split):
+    over = run(tmp_path, 3, _peaks, folder, str(tmp_path / "cache"), split)
+    assert max(over) < 0.15 * MODEL_BYTES, over
+
+
+def test_the_example_in_the_docs_runs(tmp_path, folder, monkeypatch):
+    page = Path(__file__).parents[3] / "docs" / "models.md"
+    (code,) = re.findall(r"```py\n(.*?)```", page.read_text(), re.S)
+    code = code.replace(json.dumps(MODEL), f"{folder!r}, cache={str(tmp_path)!r}, dtype='float32'")
+    with ranks(tmp_path, 2, [sys.executable, "-c", code]) as started:
+        assert [rank.process.wait(PATIENCE) for rank in started] == [0, 0], started[0].output
+    assert "Paris" in started[0].output and "rank 1:" in started[0].output
