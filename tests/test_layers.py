@@ -104,13 +104,13 @@ def test_the_runtime_knows_of_forming_only_its_place_in_a_job_that_heals():
         assert {other for other in used if "forming." in other} <= {"nuvec.forming.member"}
 
 
-def test_only_the_session_and_the_cache_take_a_lock():
+def test_only_the_session_its_queues_and_the_cache_take_a_lock():
     lockers = [
         name
         for name, _ in used_by("protocol", "runtime", "observe", "api")
         if re.search(r"Lock\(|\._?lock\b", MODULES[name].read_text(encoding="utf-8"))
     ]
-    assert lockers == ["nuvec.api.backends", "nuvec.runtime.session"]
+    assert lockers == ["nuvec.api.backends", "nuvec.runtime.queue", "nuvec.runtime.session"]
 
 
 def test_what_is_built_on_groups_reaches_into_them_only_through_the_internal_interface():

@@ -184,7 +184,7 @@ class Engine:
 
     # Operations
 
-    def start(
+    def enqueue(
         self, program: Program, serial: int, topic: bytes, call: bytes, *rest: Any
     ) -> Operation:
         _note, limit, buffers = rest

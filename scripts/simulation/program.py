@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from nuvec.plans.direct import LEAST_RANKS
 from nuvec.protocol.calls.requests import ALL, Block
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.operations import CachedPlan, Reception, Transfer
+from nuvec.runtime.queue import Queue
+from nuvec.runtime.splitting import start_split
 from nuvec.runtime.waiting.call import Refusal, Waitable
 from scripts.simulation.engine import Program
 from scripts.simulation.host import Cluster
@@ -137,7 +140,7 @@ class Runner:
         elif fault.kind == "leave":
             self._leave()
         if fault.kind == "refuse":
-            self._session.skip(self._group, self._tag, self._view)
+            self._session.do(self._group.skip, self._tag, self._view)
         if fault.kind in ("raise", "refuse"):
             raise GivenUp
         self._session.set_delay(fault.seconds if fault.kind == "delay" else 0)
@@ -211,6 +214,10 @@ class Runner:
 
     # Calls
 
+    def _enqueue(self, request: Any, timeout: float, rest: Any = None) -> Waitable[Any]:
+        queue = Queue(self._session, self._group)
+        return queue.enqueue(request, self._tag, self._view, timeout, rest)
+
     def _gather(self, name: str, row: Any, is_small: bool = False) -> Transfer:
         is_direct = is_small and self._cluster.is_direct and self._group.size >= LEAST_RANKS
         program = Program("collective", self._group.members, is_direct)
@@ -223,23 +230,24 @@ class Runner:
         call = f"{'all_sum' if is_small else 'all_gather'} {dtype}[1]"
         transfer = self._gather(call, np.array([name]), is_small)
         transfer.make_result = lambda done: done.target.ravel().tolist()  # type: ignore[union-attr]
-        return self._session.start_collective(self._group, transfer, self._tag, self._view, timeout)
+        return self._enqueue(transfer, timeout)
 
     def _split(self, color: int, key: int, timeout: float) -> Waitable[Communicator]:
         row = np.array([color, key, self._world.rng.getrandbits(63)])
         steps = self._gather("split", row), self._gather("split", np.zeros(8, np.uint8))
-        return self._session.start_split(self._group, steps, self._tag, self._view, timeout)
+        rest = partial(start_split, self._session, *steps)
+        return self._enqueue(steps[0], timeout, rest)
 
     def _send(self, name: int, peer: int, timeout: float) -> Waitable[Any]:
         plan = CachedPlan("send", b"int64[1]", Program("send", (self._group.members[peer],)))
         transfer = Transfer(plan, np.array([name]), None, 16)
         transfer.peer = peer
-        return self._session.start_send(self._group, transfer, self._tag, self._view, timeout)
+        return self._enqueue(transfer, timeout)
 
     def _receive(self, peer: int, timeout: float) -> Waitable[Any]:
         plan = CachedPlan("recv", b"", Program("receive", (self._group.members[peer],)))
         receive = Reception(plan, peer, None, lambda _, data: np.frombuffer(data, int).tolist())
-        return self._session.start_receive(self._group, receive, self._tag, self._view, timeout)
+        return self._enqueue(receive, timeout)
 
     def _try_out(self, group: Communicator, step: Step) -> Run:
         """One call on a new group, which some ranks leave to the closing to flush.

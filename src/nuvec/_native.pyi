@@ -65,7 +65,7 @@ class Engine:
     def attach_control(self, link: int, socket: tuple[int, object], interval: float, /) -> None: ...
     def run(self) -> int: ...
     def stop(self) -> None: ...
-    def start(
+    def enqueue(
         self,
         compiled: Program,
         serial: int,
@@ -92,39 +92,18 @@ class Engine:
     def end_control(self) -> bool: ...
 
 @final
-class FastPath:
+class Queue:
     def __new__(
         cls,
         engine: Engine,
-        array_type: type,
-        now: Callable[[], float],
+        yield_seconds: float,
+        reference: object,
+        kinds: tuple[type, type, type, type, type],
         current_task: Callable[[], object],
-        cancels_of: Callable[[object], int],
-        catch_up: Callable[[], object],
-        resume: Callable[[Any], object],
-        acquire: Callable[[], object],
-        release: Callable[[], object],
         /,
-    ) -> FastPath: ...
-    def key_of(self, name: object, rank: object, x: object, out: object, /) -> object: ...
-    def start(
-        self, recipes: dict[Any, Any], name: object, rank: object, x: object, out: object, /
-    ) -> Any: ...
-    def open(
-        self,
-        recipes: dict[Any, Any],
-        task_id: int,
-        serial: int,
-        number: int,
-        send_room: int,
-        receive_room: int,
-        yield_at: float,
-        yield_interval: float,
-        /,
-    ) -> None: ...
-    def take_log(self) -> tuple[list[Any], Any]: ...
-    def __enter__(self) -> object: ...
-    def __exit__(self, *error: object) -> None: ...
+    ) -> Queue: ...
+    def enqueue(self, request: Any, tag: Any, view: Any, timeout: float, rest: Any, /) -> Any: ...
+    def finish(self, transfer: Any, /) -> None: ...
 
 def verbs_devices(library: bytes, machine: bytes, /) -> list[str]: ...
 def verbs_query(library: bytes, machine: bytes, device: str, /) -> Sequence[Any]: ...

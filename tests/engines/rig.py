@@ -55,12 +55,14 @@ class Rig:
 
     def receive(self, topic=None, peer=1):
         topic = topic or inbound(peer=peer)
-        return self.engine.start(self._receives[peer], 1, topic, b"", b"", UNLIMITED, (None, None))
+        return self.engine.enqueue(
+            self._receives[peer], 1, topic, b"", b"", UNLIMITED, (None, None)
+        )
 
     def send(self, serial, data=b"data", topic=None, eager_limit=UNLIMITED, supplied=True):
         buffers = (np.frombuffer(data, np.uint8), None) if supplied else None
         topic = topic or outbound()
-        return self.engine.start(self._send, serial, topic, b"", b"", eager_limit, buffers)
+        return self.engine.enqueue(self._send, serial, topic, b"", b"", eager_limit, buffers)
 
     def of_kind(self, kind):
         return [tuple(event[1:]) for event in self.events if event[0] == kind]

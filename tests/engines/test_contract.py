@@ -68,7 +68,7 @@ async def test_each_link_of_an_operation_has_a_serial_of_its_own(engine):
     for peer in (1, 2):
         plan.receive(peer, At(SIZED + peer - 1), WHOLE)
     async with rigged(engine) as rig:
-        operation = rig.engine.start(rig.compile(plan), 1, inbound(), b"", b"", 1, (None, None))
+        operation = rig.engine.enqueue(rig.compile(plan), 1, inbound(), b"", b"", 1, (None, None))
         for peer in (1, 2, 1, 2):
             await rig.deliver(frame(10 + peer, HALF, total=32), peer=peer)
         assert await received(operation) == 2 * HALF
@@ -91,7 +91,7 @@ async def test_a_mismatch_names_this_ranks_serial_and_outlasts_a_pause(engine):
     plan = Plan()
     plan.receive(1, At(SIZED), WHOLE)
     async with rigged(engine) as rig:
-        stopped = rig.engine.start(rig.compile(plan), 9, inbound(), b"ours", b"", 1, (None, None))
+        stopped = rig.engine.enqueue(rig.compile(plan), 9, inbound(), b"ours", b"", 1, (None, None))
         await rig.deliver(frame(4, call=b"theirs"))
         rig.engine.pause(TAG, True)
         rig.engine.pause(TAG, False)
@@ -155,7 +155,7 @@ def test_a_group_of_one_pauses_too():
     engine = LoneEngine()
     engine.pause(TAG, True)
     buffers = (np.ones(4, np.uint8), None)
-    operation = engine.start(bind(copying(), [0]), 1, inbound(), b"", b"", UNLIMITED, buffers)
+    operation = engine.enqueue(bind(copying(), [0]), 1, inbound(), b"", b"", UNLIMITED, buffers)
     assert not operation.poll()
     engine.pause(TAG, False)
     assert operation.complete
@@ -278,7 +278,7 @@ async def test_a_local_step_that_cannot_allocate_is_reported(engine, monkeypatch
     monkeypatch.setattr(progress, "_allocate", allocate)
     made, events = engine(Settings(0, 2, timeout=60)), []
     made.run(lambda: events.extend(made.events()))
-    operation = made.start(bind(copying(), [0]), 1, inbound(), b"", b"", 1, (np.ones(1), None))
+    operation = made.enqueue(bind(copying(), [0]), 1, inbound(), b"", b"", 1, (np.ones(1), None))
     await until(lambda: events)
     await made.stop()
     assert events == [(EventKind.NO_MEMORY, 0, 0, b"")] and not operation.complete

@@ -48,7 +48,7 @@ async def feed(engine_type, data=b"", control_data=None):
         float32 = ELEMENTS.index(memory.dtype)
         summing = bind(all_reduce(Place(0, 2), 64, 4), range(2), Reduction.SUM, float32)
         operations = [
-            engine.start(engine.compile(program), 0, topic, call, b"", UNLIMITED, buffers)
+            engine.enqueue(engine.compile(program), 0, topic, call, b"", UNLIMITED, buffers)
             for program, topic, call, buffers in [
                 (summing, SUM, b"call", (np.ones(16, np.float32), memory[16:32])),
                 (bind(message.receive(1), range(2)), MESSAGE, b"", (None, None)),

@@ -66,7 +66,7 @@ async def test_a_broadcast_has_its_size_on_every_rank_but_in_stats_on_the_root(f
         assert [call.size for call in calls_of(folder, rank)] == [4096] * 5
 
 
-async def test_calls_on_the_fast_path_are_recorded_as_the_first_of_their_kind_was(folder):
+async def test_repeated_calls_are_recorded_as_the_first_of_their_kind_was(folder):
     async with running(NATIVE, 2) as (root, other):
         for _ in range(20):
             for start in (

@@ -222,21 +222,6 @@ async def test_a_handler_may_make_calls_of_its_own_during_a_blocking_wait(pair):
     assert results == [2]
 
 
-async def test_a_fast_receive_that_has_ended_gives_its_message_back():
-    async with running(NATIVE, 2) as (receiver, sender):
-        for number in itertools.count():
-            wait(sender.send(ONE * number, 0))
-            call = receiver.recv_array(1)
-            waitable = waitable_of(call)
-            wait(call)
-            if getattr(waitable, "request", True) is None:
-                break
-        wait(sender.send(-ONE, 0))
-        for _ in range(2):
-            waitable.abandon()
-        assert [wait(receiver.recv_array(1, timeout=20))[0] for _ in range(2)] == [number, -1]
-
-
 def test_the_guard_is_gone_once_a_call_has_been_waited_for():
     """Or `asyncio.run` and trio would not put their own handlers in."""
     group = nuvec.Group.single()

@@ -108,7 +108,6 @@ static bool check_arguments(attempt *self) {
 }
 
 static bool start(attempt *self) {
-    static uint8_t nothing; /* an empty array may have no address */
     nv_sequence *sequence = self->sequence;
     const nv_call *call = self->call;
     if (sequence->has_ended || !check_arguments(self)) return false;
@@ -142,15 +141,9 @@ static bool start(attempt *self) {
     }
     nv_buffer header = {(uint8_t *)&self->header,
                         offsetof(nv_call_header, text) + strlen(self->header.text)};
-    nv_op *op = self->op =
-        nv_sequence_start(sequence, &self->program, sender, receiver, header, eager_limit);
-    if (!op) return run_out_of_memory(self);
-    op->buffers[NV_INPUT] = (nv_buffer){call->input ? (uint8_t *)(uintptr_t)call->input : &nothing,
-                                        self->program.needs[NV_INPUT]};
-    op->buffers[NV_OUTPUT] =
-        (nv_buffer){call->output ? call->output : &nothing, self->program.needs[NV_OUTPUT]};
-    op->supplied = true;
-    return true;
+    self->op = nv_sequence_start(sequence, &self->program, sender, receiver, header, eager_limit,
+                                 call->input, call->output);
+    return self->op || run_out_of_memory(self);
 }
 
 /* Trouble. These return whether the call may go on. */
@@ -353,7 +346,6 @@ bool nv_sequence_call(nv_caller *caller, const nv_call *call, char message[NV_ME
     nv_engine_enter(engine);
     if (engine->stopped) nv_sequence_end(sequence, &closed, &closed);
     bool had_failed = sequence->has_failed_call, started = start(&self);
-    engine->standby_until = self.started_at + engine->tuning.standby;
     nv_engine_leave(engine);
     if (started && !self.op->done) nv_engine_poll(engine, self.op);
     if (started && !self.op->done) sleep_until_done(&self);

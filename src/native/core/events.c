@@ -27,6 +27,13 @@ void nv_emit_no_memory(nv_events *events, int rank) {
     nv_emit(events, NV_EVENT_NO_MEMORY, rank, 0, NULL, 0);
 }
 
+bool nv_has_events(nv_events *events) {
+    pthread_mutex_lock(&events->lock);
+    bool has_events = events->first || events->dropped;
+    pthread_mutex_unlock(&events->lock);
+    return has_events;
+}
+
 nv_report nv_first_report(nv_events *events) {
     pthread_mutex_lock(&events->lock);
     nv_report report = events->report;

@@ -39,6 +39,8 @@ void nv_emit(nv_events *events, nv_event_kind kind, int rank, uint64_t number, c
 
 void nv_emit_no_memory(nv_events *events, int rank);
 
+bool nv_has_events(nv_events *events);
+
 nv_report nv_first_report(nv_events *events);
 
 /* Takes the whole list, and the `dropped` flag. Each event is then the caller's to free. */

@@ -5,11 +5,22 @@
 #include "core/topics.h"
 #include "core/unframed.h"
 
-bool nv_submit(nv_engine *engine, nv_op *op) {
+bool nv_enqueue(nv_engine *engine, nv_op *op, const nv_buffer *input, const nv_buffer *output) {
+    if (engine->stopped) return true;
     if (!nv_op_reserve(op, &engine->pool) || !nv_topic_add(engine, op)) return false;
+    atomic_store_explicit(&op->done, false, memory_order_relaxed);
     nv_list_append(&engine->ops, &op->in_engine);
     if (!engine->framed) nv_unframed_add(engine, op);
+    if (input) nv_supply(engine, op, *input, *output);
+    engine->standby_until = nv_now() + engine->tuning.standby;
     return true;
+}
+
+void nv_supply(nv_engine *engine, nv_op *op, nv_buffer input, nv_buffer output) {
+    op->buffers[NV_INPUT] = input;
+    op->buffers[NV_OUTPUT] = output;
+    op->supplied = true;
+    if (nv_is_large(engine, op)) nv_delegate(engine, op);
 }
 
 void nv_withhold(nv_engine *engine, nv_op *op) {

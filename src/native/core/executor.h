@@ -5,8 +5,10 @@
 
 #include "core/state.h"
 
-/* Returns false if out of memory. */
-bool nv_submit(nv_engine *engine, nv_op *op);
+/* The one way in, for Python's calls and MLX's. With no buffers, the operation keeps its place
+ * until nv_supply. On an engine that has stopped it stays done. False if out of memory. */
+bool nv_enqueue(nv_engine *engine, nv_op *op, const nv_buffer *input, const nv_buffer *output);
+void nv_supply(nv_engine *engine, nv_op *op, nv_buffer input, nv_buffer output);
 /* Lets go of its INPUT and OUTPUT buffers. */
 void nv_withhold(nv_engine *engine, nv_op *op);
 /* Ends it, finished or not, and wakes its waiter. */

@@ -28,7 +28,8 @@ static nv_buffer carve_copy(uint8_t **memory, nv_buffer from) {
     return (nv_buffer){memcpy(carve(memory, from.length), from.bytes, from.length), from.length};
 }
 
-nv_op *nv_op_new(const nv_program *program, nv_buffer call, nv_buffer note, int64_t eager_limit) {
+nv_op *nv_op_new(const nv_program *program, uint64_t serial, const uint8_t *topic, nv_buffer call,
+                 nv_buffer note, int64_t eager_limit) {
     size_t buffers = sizeof(nv_buffer) * (size_t)program->buffer_count;
     size_t progress = sizeof(nv_progress) * (size_t)program->step_count;
     size_t routes = sizeof(nv_route_state) * (size_t)program->route_count;
@@ -42,6 +43,9 @@ nv_op *nv_op_new(const nv_program *program, nv_buffer call, nv_buffer note, int6
     op->call = carve_copy(&memory, call);
     op->buffers[NV_NOTE] = carve_copy(&memory, note);
     op->program = program;
+    op->serial = serial;
+    memcpy(op->key, topic, NV_TOPIC_BYTES);
+    atomic_init(&op->done, true);
     op->eager_limit = eager_limit;
     op->waker = op->mismatched = op->in_output = -1;
     op->unfinished = program->step_count;

@@ -1,7 +1,7 @@
 /* How far one operation has come through its steps. engines/stream/progress.py is the same in
  * Python.
  *
- * The engine's lock owns an operation from nv_submit until `done`; Python owns it outside that. */
+ * The engine's lock owns an operation from nv_enqueue until `done`; Python owns it outside that. */
 #ifndef NV_OP_H
 #define NV_OP_H
 
@@ -90,7 +90,9 @@ typedef struct {
     int64_t start, length;
 } nv_slice;
 
-nv_op *nv_op_new(const nv_program *program, nv_buffer call, nv_buffer note, int64_t eager_limit);
+/* It counts as done until an engine has it. NULL if out of memory. */
+nv_op *nv_op_new(const nv_program *program, uint64_t serial, const uint8_t *topic, nv_buffer call,
+                 nv_buffer note, int64_t eager_limit);
 /* Allocates its scratch. False if out of memory. */
 bool nv_op_reserve(nv_op *op, nv_buffer_pool *pool);
 void nv_op_free(nv_op *op);

@@ -33,25 +33,28 @@ static bool agrees(nv_buffer call, const uint8_t *other, size_t length) {
 /* A topic ends in the sender and the receiver, counted from 1, or for collectives in zeros. Notes
  * have a `kind`, which changes the last byte of the tag. */
 static nv_op *start(nv_sequence *self, const nv_program *program, uint8_t kind, int from, int to,
-                    nv_buffer call, int64_t eager_limit) {
-    static uint8_t nothing;
-    if (!call.bytes) call.bytes = &nothing;
-    nv_op *op = nv_op_new(program, call, (nv_buffer){&nothing, 0}, eager_limit);
-    if (!op) return NULL;
+                    nv_buffer call, int64_t eager_limit, const void *input, void *output) {
+    static uint8_t nothing; /* an empty array may have no address */
+    uint8_t topic[NV_TOPIC_BYTES];
     uint16_t ends[2] = {(uint16_t)(from + 1), (uint16_t)(to + 1)};
-    memcpy(op->key, self->tag, NV_TAG_BYTES);
-    memcpy(op->key + NV_TAG_BYTES, ends, sizeof ends);
-    op->key[NV_TAG_BYTES - 1] ^= kind;
-    op->serial = ++self->serial;
+    memcpy(topic, self->tag, NV_TAG_BYTES);
+    memcpy(topic + NV_TAG_BYTES, ends, sizeof ends);
+    topic[NV_TAG_BYTES - 1] ^= kind;
+    if (!call.bytes) call.bytes = &nothing;
+    nv_op *op =
+        nv_op_new(program, ++self->serial, topic, call, (nv_buffer){&nothing, 0}, eager_limit);
+    if (!op) return NULL;
     if (!kind) op->agrees = agrees;
-    if (!self->engine->stopped && nv_submit(self->engine, op)) return op;
+    nv_buffer source = {input ? (uint8_t *)(uintptr_t)input : &nothing, program->needs[NV_INPUT]};
+    nv_buffer target = {output ? output : &nothing, program->needs[NV_OUTPUT]};
+    if (!self->engine->stopped && nv_enqueue(self->engine, op, &source, &target)) return op;
     nv_op_free(op);
     return NULL;
 }
 
 nv_op *nv_sequence_start(nv_sequence *self, const nv_program *program, int sender, int receiver,
-                         nv_buffer call, int64_t eager_limit) {
-    return start(self, program, 0, sender, receiver, call, eager_limit);
+                         nv_buffer call, int64_t eager_limit, const void *input, void *output) {
+    return start(self, program, 0, sender, receiver, call, eager_limit, input, output);
 }
 
 /* Notes */
@@ -65,17 +68,13 @@ static void drop_note(nv_sequence *self, nv_op **note) {
 /* Sends `bytes`, or with none, awaits a note. It takes the place of the last one of its kind. */
 static bool post_note(nv_sequence *self, nv_member *member, int kind, const void *bytes,
                       size_t length) {
-    static uint8_t nothing;
     int rank = self->caller.rank, peer = (int)(member - self->members);
     nv_op **note = bytes ? &member->notes_out[kind] : &member->notes_in[kind];
     drop_note(self, note);
     *note = start(self, bytes ? &member->send_note : &member->receive_note, (uint8_t)(kind + 1),
                   bytes ? rank : peer, bytes ? peer : rank,
-                  (nv_buffer){(uint8_t *)(uintptr_t)bytes, length}, NV_UNLIMITED);
-    if (!*note) return false;
-    (*note)->buffers[NV_INPUT] = (*note)->buffers[NV_OUTPUT] = (nv_buffer){&nothing, 0};
-    (*note)->supplied = true;
-    return true;
+                  (nv_buffer){(uint8_t *)(uintptr_t)bytes, length}, NV_UNLIMITED, NULL, NULL);
+    return *note;
 }
 
 /* Copies a note that has come. One of another length is not from nuvec, and counts for nothing. */

@@ -105,7 +105,7 @@ void nv_sequence_fail(nv_sequence *self, const nv_cause *cause);
 /* Queues an operation for a collective, or for a message from `sender` to `receiver`. Returns NULL
  * if out of memory. */
 nv_op *nv_sequence_start(nv_sequence *self, const nv_program *program, int sender, int receiver,
-                         nv_buffer call, int64_t eager_limit);
+                         nv_buffer call, int64_t eager_limit, const void *input, void *output);
 
 /* Why nothing more will come from a member, or NULL. */
 const nv_cause *nv_member_cause(nv_member *member);

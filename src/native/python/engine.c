@@ -225,7 +225,7 @@ static PyObject *end_control(EngineObject *self, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyMethodDef methods[] = {
-    {"start", NV_METHOD(nv_start), METH_FASTCALL, NULL},
+    {"enqueue", NV_METHOD(nv_engine_enqueue), METH_FASTCALL, NULL},
     {"open_sequence", NV_METHOD(nv_open_sequence), METH_VARARGS, NULL},
     {"attach_sockets", NV_METHOD(attach_sockets), METH_VARARGS, NULL},
     {"attach_memory", NV_METHOD(nv_attach_memory), METH_VARARGS, NULL},

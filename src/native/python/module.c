@@ -184,7 +184,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                     (nv_operation_type = nv_add_type(module, &nv_operation_spec)) &&
                     (nv_sequence_type = nv_add_type(module, &nv_sequence_spec)) &&
                     (nv_engine_type = nv_add_type(module, &nv_engine_spec)) &&
-                    nv_add_fast_path(module) && nv_add_verbs(module) >= 0 &&
+                    nv_add_type(module, &nv_queue_spec) && nv_add_verbs(module) >= 0 &&
                     nv_add_shared_memory(module) >= 0 && nv_add_tls(module) >= 0))
         Py_CLEAR(module);
     return module;

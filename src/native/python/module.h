@@ -35,7 +35,7 @@ typedef struct {
 } OperationObject;
 
 extern PyTypeObject *nv_engine_type, *nv_program_type, *nv_operation_type, *nv_sequence_type;
-extern PyType_Spec nv_engine_spec, nv_operation_spec, nv_sequence_spec;
+extern PyType_Spec nv_engine_spec, nv_operation_spec, nv_queue_spec, nv_sequence_spec;
 
 /* For a method of any calling convention, and for a slot. */
 #define NV_METHOD(function) ((PyCFunction)(void (*)(void))(function))
@@ -61,17 +61,17 @@ bool nv_is_link(const nv_engine *engine, int link);
 /* An object with the buffer interface that takes over memory from nv_allocate. */
 PyObject *nv_block_new(EngineObject *owner, nv_buffer buffer);
 
-/* An operation that is yet to be submitted. With no `input`, it has no buffers so far. */
-OperationObject *nv_operation_new(EngineObject *owner, PyObject *compiled, nv_buffer topic,
-                                  nv_buffer call, nv_buffer note, int64_t eager_limit,
-                                  PyObject *input, PyObject *output);
-/* With the engine's lock. False if out of memory. */
-bool nv_operation_submit(OperationObject *self, bool supplied);
+/* The arguments of Engine.enqueue. With no `source`, the operation has no buffers so far. */
+typedef struct {
+    PyObject *compiled, *topic, *call, *note, *source, *target;
+    uint64_t serial;
+    int64_t number, eager_limit; /* `number` goes before `call`, unless it is negative */
+} nv_call_parts;
 
-bool nv_add_fast_path(PyObject *module);
+PyObject *nv_operation_start(EngineObject *owner, const nv_call_parts *parts);
 
-/* Engine.start */
-PyObject *nv_start(EngineObject *self, PyObject *const *arguments, Py_ssize_t count);
+/* Engine.enqueue */
+PyObject *nv_engine_enqueue(EngineObject *self, PyObject *const *arguments, Py_ssize_t count);
 
 /* Engine.open_sequence, and the module's watch_interrupts */
 PyObject *nv_open_sequence(EngineObject *self, PyObject *arguments);

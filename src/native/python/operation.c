@@ -20,11 +20,8 @@ static bool acquire(Views *views, const nv_program *program, PyObject *input, Py
     return false;
 }
 
-static void give_buffers(nv_engine *engine, nv_op *op, const Views *views) {
-    op->buffers[NV_INPUT] = (nv_buffer){views->input.buf, (size_t)views->input.len};
-    op->buffers[NV_OUTPUT] = (nv_buffer){views->output.buf, (size_t)views->output.len};
-    op->supplied = true;
-    if (nv_is_large(engine, op)) nv_delegate(engine, op);
+static nv_buffer buffer_of(const Py_buffer *view) {
+    return (nv_buffer){view->buf, (size_t)view->len};
 }
 
 static bool as_buffer(PyObject *object, nv_buffer *buffer) {
@@ -35,70 +32,59 @@ static bool as_buffer(PyObject *object, nv_buffer *buffer) {
     return true;
 }
 
-OperationObject *nv_operation_new(EngineObject *owner, PyObject *compiled, nv_buffer topic,
-                                  nv_buffer call, nv_buffer note, int64_t eager_limit,
-                                  PyObject *input, PyObject *output) {
-    const nv_program *program = &((ProgramObject *)compiled)->program;
-    if (topic.length != NV_TOPIC_BYTES || call.length > NV_MAX_CALL || eager_limit < 0 ||
-        note.length < program->needs[NV_NOTE] ||
-        ((ProgramObject *)compiled)->links > owner->engine->size) {
-        PyErr_SetString(PyExc_ValueError, "a malformed operation");
+static bool enqueue(OperationObject *self, const nv_call_parts *parts) {
+    nv_engine *engine = self->owner->engine;
+    if (parts->source && !acquire(&self->views, self->op->program, parts->source, parts->target))
+        return false;
+    nv_buffer input = buffer_of(&self->views.input), output = buffer_of(&self->views.output);
+    bool queued;
+    Py_BEGIN_ALLOW_THREADS
+    nv_engine_enter(engine);
+    queued = nv_enqueue(engine, self->op, parts->source ? &input : NULL, &output);
+    nv_engine_leave_started(engine, self->op);
+    Py_END_ALLOW_THREADS
+    return queued || PyErr_NoMemory();
+}
+
+PyObject *nv_operation_start(EngineObject *owner, const nv_call_parts *parts) {
+    if (Py_TYPE(parts->compiled) != nv_program_type)
+        return PyErr_Format(PyExc_TypeError, "an operation needs a Program");
+    const ProgramObject *compiled = (ProgramObject *)parts->compiled;
+    nv_buffer topic, text, note;
+    if (!as_buffer(parts->topic, &topic) || !as_buffer(parts->call, &text) ||
+        !as_buffer(parts->note, &note))
         return NULL;
-    }
+    uint8_t bytes[NV_MAX_CALL];
+    size_t lead = parts->number < 0 ? 0 : sizeof parts->number;
+    nv_buffer call = {bytes, lead + text.length};
+    if (topic.length != NV_TOPIC_BYTES || call.length > NV_MAX_CALL || parts->eager_limit < 0 ||
+        note.length < compiled->program.needs[NV_NOTE] || compiled->links > owner->engine->size)
+        return PyErr_Format(PyExc_ValueError, "a malformed operation");
+    memcpy(bytes, &parts->number, lead);
+    memcpy(bytes + lead, text.bytes, text.length);
     OperationObject *self = (OperationObject *)PyType_GenericAlloc(nv_operation_type, 0);
     if (!self) return NULL;
     self->owner = (EngineObject *)Py_NewRef((PyObject *)owner);
-    self->program = Py_NewRef(compiled);
-    if (!input || acquire(&self->views, program, input, output)) {
-        if ((self->op = nv_op_new(program, call, note, eager_limit))) {
-            memcpy(self->op->key, topic.bytes, NV_TOPIC_BYTES);
-            self->op->done = true; /* The engine does not have it yet. */
-            return self;
-        }
-        PyErr_NoMemory();
-    }
-    Py_DECREF((PyObject *)self);
-    return NULL;
+    self->program = Py_NewRef(parts->compiled);
+    self->op =
+        nv_op_new(&compiled->program, parts->serial, topic.bytes, call, note, parts->eager_limit);
+    if (!self->op) PyErr_NoMemory();
+    if (!self->op || !enqueue(self, parts)) Py_CLEAR(self);
+    return (PyObject *)self;
 }
 
-bool nv_operation_submit(OperationObject *self, bool supplied) {
-    nv_engine *engine = self->owner->engine;
-    nv_op *op = self->op;
-    if (engine->stopped) return true;
-    if (!nv_submit(engine, op)) return false;
-    atomic_store_explicit(&op->done, false, memory_order_relaxed);
-    if (supplied) give_buffers(engine, op, &self->views);
-    engine->standby_until = nv_now() + engine->tuning.standby;
-    return true;
-}
-
-PyObject *nv_start(EngineObject *owner, PyObject *const *arguments, Py_ssize_t count) {
+PyObject *nv_engine_enqueue(EngineObject *owner, PyObject *const *arguments, Py_ssize_t count) {
     enum { PROGRAM, SERIAL, TOPIC, CALL, NOTE, EAGER_LIMIT, BUFFERS, COUNT };
-    if (count != COUNT || Py_TYPE(arguments[PROGRAM]) != nv_program_type)
-        return PyErr_Format(PyExc_TypeError, "start takes a Program and 6 more arguments");
-    nv_buffer topic, call, note;
-    uint64_t serial = PyLong_AsUnsignedLongLongMask(arguments[SERIAL]);
-    int64_t eager_limit = PyLong_AsLongLong(arguments[EAGER_LIMIT]);
-    if (PyErr_Occurred() || !as_buffer(arguments[TOPIC], &topic) ||
-        !as_buffer(arguments[CALL], &call) || !as_buffer(arguments[NOTE], &note))
+    if (count != COUNT) return PyErr_Format(PyExc_TypeError, "enqueue takes 7 arguments");
+    nv_call_parts parts = {.compiled = arguments[PROGRAM], .topic = arguments[TOPIC],
+                           .call = arguments[CALL], .note = arguments[NOTE], .number = -1,
+                           .serial = PyLong_AsUnsignedLongLong(arguments[SERIAL])};
+    if (!PyErr_Occurred()) parts.eager_limit = PyLong_AsLongLong(arguments[EAGER_LIMIT]);
+    if (PyErr_Occurred() || (arguments[BUFFERS] != Py_None &&
+                             !((parts.source = PyTuple_GetItem(arguments[BUFFERS], 0)) &&
+                               (parts.target = PyTuple_GetItem(arguments[BUFFERS], 1)))))
         return NULL;
-    PyObject *input = NULL, *output = NULL;
-    if (arguments[BUFFERS] != Py_None && !((input = PyTuple_GetItem(arguments[BUFFERS], 0)) &&
-                                           (output = PyTuple_GetItem(arguments[BUFFERS], 1))))
-        return NULL;
-    OperationObject *self =
-        nv_operation_new(owner, arguments[PROGRAM], topic, call, note, eager_limit, input, output);
-    if (!self) return NULL;
-    self->op->serial = serial;
-    bool submitted;
-    Py_BEGIN_ALLOW_THREADS
-    nv_engine_enter(owner->engine);
-    submitted = nv_operation_submit(self, input);
-    nv_engine_leave_started(owner->engine, self->op);
-    Py_END_ALLOW_THREADS
-    if (submitted) return (PyObject *)self;
-    Py_DECREF((PyObject *)self);
-    return PyErr_NoMemory();
+    return nv_operation_start(owner, &parts);
 }
 
 /* Runs `body` as NV_WITH_ENGINE does, unless the operation is done by then. */
@@ -106,13 +92,14 @@ PyObject *nv_start(EngineObject *owner, PyObject *const *arguments, Py_ssize_t c
     do {                                                  \
         nv_engine *engine = (self)->owner->engine;        \
         nv_op *op = (self)->op;                           \
+        if (op->done) break;                              \
         NV_WITH_ENGINE(engine, if (!op->done) { body; }); \
     } while (0)
 
 static void operation_free(PyObject *object) {
     OperationObject *self = (OperationObject *)object;
     if (self->op && (self->op->done || !nv_is_inherited(self->owner->engine))) {
-        if (!self->op->done) UNLESS_DONE(self, nv_retire(engine, op));
+        UNLESS_DONE(self, nv_retire(engine, op));
         nv_op_free(self->op);
     }
     release(&self->views);
@@ -152,7 +139,7 @@ static PyObject *supply(OperationObject *self, PyObject *arguments) {
         return NULL;
     bool taken = false;
     UNLESS_DONE(self, if ((taken = !op->supplied)) {
-        give_buffers(engine, op, &views);
+        nv_supply(engine, op, buffer_of(&views.input), buffer_of(&views.output));
         nv_delegate(engine, op);
         nv_schedule(engine, op);
     });

@@ -127,7 +127,7 @@ class Activity:
 
 
 class Tagger:
-    """A session's `tagger`."""
+    """A job's `Services.tagger`."""
 
     def __init__(self, session: Session) -> None:
         self._session = weakref.ref(session)

@@ -1,21 +1,10 @@
 """Checks of the arguments that several calls share. They raise before anything is sent."""
 
-import numbers
 import operator
 from collections.abc import Iterable
 from typing import Any
 
 from nuvec.api.scope import Scope
-
-
-def seconds(scope: Scope, timeout: object) -> float:
-    if timeout is None:
-        return scope.default_timeout
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
-    if not float(timeout) >= 0:
-        raise ValueError(f"timeout must not be {timeout!r}; use math.inf for none")
-    return float(timeout)
 
 
 def integer(name: str, value: Any) -> int:

@@ -26,7 +26,6 @@ from nuvec.plans.broadcast import broadcast
 from nuvec.plans.steps import SIZED, WHOLE, Place
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import Source, Transfer
-from nuvec.runtime.recipes import Recipe, for_transfer
 from nuvec.runtime.waiting.call import Call
 from nuvec.wire import calls
 
@@ -69,13 +68,7 @@ class Broadcast(Calls):
         With `out=x`, a contiguous array is neither copied nor allocated. A rank that passes `None`
         and no `out` gets a NumPy array, or the same kind of array as `like`.
         """
-        scope = self._scope
-        if tag is timeout is like is None and (fast := scope.start_fast("broadcast", root, x, out)):
-            return Call(fast)
-        started = begin(scope, tag, timeout, prepare_broadcast, x, root, out, like)
-        if like is None and (out is None or out is x) and _borrows(started, x):
-            scope.remember(("broadcast", root, x, out), started, _recipe, scope, root, out is None)
-        return Call(started)
+        return Call(begin(self._scope, tag, timeout, prepare_broadcast, x, root, out, like))
 
 
 def prepare_broadcast(scope: Scope, x: object, root: object, out: object, like: object) -> Transfer:
@@ -112,23 +105,6 @@ def prepare_broadcast(scope: Scope, x: object, root: object, out: object, like: 
     transfer = Transfer(plan, source, target, size, make_result, note)
     transfer.then, transfer.fills_out = then, target is not None
     return transfer
-
-
-def _borrows(started: object, x: object) -> bool:
-    """Whether the engine works on the caller's own array, with no copy before or after."""
-    return (
-        isinstance(started, Transfer)
-        and started.then is None
-        and (started.source is None or started.source is x)
-        and (started.target is None or started.target is x)
-    )
-
-
-def _recipe(transfer: Transfer, scope: Scope, root: int, is_new: bool) -> Recipe:
-    if not is_new:
-        return for_transfer(transfer, None, partial(_checked, scope, root), root)
-    read = partial(results.array, scope, root)
-    return for_transfer(transfer, None, transfer.make_result, root, read)
 
 
 def _broadcast(place: Place, root: int, output: int) -> Collective:

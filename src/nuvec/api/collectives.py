@@ -1,8 +1,4 @@
-"""What the families of collectives share, from their arguments to their results.
-
-All of them check first. A refusal uses up the call's number, so that it shows as a mismatch if
-other ranks go ahead.
-"""
+"""What the families of collectives share, from their arguments to their results."""
 
 from collections.abc import Callable, Coroutine, Hashable
 from functools import partial
@@ -11,16 +7,14 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from nuvec import arrays
-from nuvec.api import arguments, results
+from nuvec.api import results
 from nuvec.api.plan_cache import ArrayPlan, Describe, Shape
 from nuvec.api.scope import Scope
 from nuvec.arrays import NUMPY, Input, Kind
 from nuvec.arrays.dtypes import NDArray
 from nuvec.engines.base import Operation
 from nuvec.plans.steps import SIZED
-from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import Source, Transfer
-from nuvec.runtime.recipes import for_transfer
 from nuvec.runtime.waiting.call import Waitable
 
 _ndarray = np.ndarray
@@ -35,27 +29,19 @@ class Calls:
     _scope: Scope
 
 
-def prepared(
-    scope: Scope, tag: object, timeout: object, prepare: Callable[..., T], *given: object
-) -> tuple[Tag | None, float, T]:
-    """A collective's checked tag and timeout, and what `prepare(scope, *given)` makes."""
-    checked = scope.tag
-    try:
-        checked = checked if tag is None else scope.tag_for(tag)
-        seconds = scope.default_timeout if timeout is None else arguments.seconds(scope, timeout)
-        return checked, seconds, prepare(scope, *given)
-    except Exception:
-        scope.session.skip(scope.communicator, checked, scope.block)
-        raise
-
-
 def begin(
     scope: Scope, tag: object, timeout: object, prepare: Callable[..., Transfer], *given: object
 ) -> Waitable[Any]:
     """Start the collective that `prepare(scope, *given)` makes."""
-    checked, seconds, transfer = prepared(scope, tag, timeout, prepare, *given)
-    session = scope.session
-    return session.start_collective(scope.communicator, transfer, checked, scope.block, seconds)
+    return scope.enqueue(prepared(scope, tag, prepare, *given), tag, timeout)
+
+
+def prepared(scope: Scope, tag: object, prepare: Callable[..., T], *given: object) -> T:
+    try:
+        return prepare(scope, *given)
+    except Exception:
+        scope.skip(tag)
+        raise
 
 
 def source_of(given: Input) -> Source:
@@ -66,52 +52,42 @@ def same_shaped(
     scope: Scope, tag: object, timeout: object, describe: Describe, x: Any, out: Any
 ) -> Waitable[Any]:
     """Start a collective in which every rank has the same dtype and shape."""
-    if tag is timeout is None and (fast := scope.start_fast(describe, None, x, out)):
-        return fast
-    # The short way, for a call like an earlier one. Only native dtypes are ever cached, so a hit
-    # means that `x` can be used as it is.
-    if type(x) is _ndarray and x.flags.carray:
-        plan = scope.plans.arrays.get((describe, x.dtype, x.shape))
-        if plan and (plan.in_place if out is x else out is None or _fits(out, x, plan)):
-            checked, seconds, session = scope.tag, scope.default_timeout, scope.session
-            try:
-                checked = checked if tag is None else scope.tag_for(tag)
-                seconds = seconds if timeout is None else arguments.seconds(scope, timeout)
-                target = plan.allocate() if out is None else out
-            except Exception:
-                session.skip(scope.communicator, checked, scope.block)
-                raise
-            transfer = Transfer(plan, x, target, plan.size, None, plan.note)
-            transfer.fills_out = out is not None
-            group = scope.communicator
-            started = session.start_collective(group, transfer, checked, scope.block, seconds)
-            if checked is None:
-                allocate = plan.allocate if out is None else None
-                scope.remember((describe, None, x, out), started, for_transfer, allocate)
-            return started
-    return begin(scope, tag, timeout, prepare_same_shaped, describe, x, out)
+    try:  # `begin`, written out: passing `*given` on twice costs a tenth of a small sum.
+        transfer = prepare_same_shaped(scope, describe, x, out)
+    except Exception:
+        scope.skip(tag)
+        raise
+    return scope.enqueue(transfer, tag, timeout)
 
 
 def prepare_same_shaped(
-    scope: Scope, describe: Describe, x: Any, out: Any, *details: Hashable
+    scope: Scope, describe: Describe, x: Any, out: Any, details: tuple[Hashable, ...] = ()
 ) -> Transfer:
-    given = arrays.take(x)
-    plan = scope.plans.for_array(describe, given.dtype, given.shape, *details)
-    source, then = source_of(given), None
-    if out is None:
-        target = plan.allocate()
-        make_result = None if given.kind is NUMPY else partial(_wrapped, given.kind)
+    source: Source
+    if type(x) is _ndarray and x.flags.carray and (dtype := x.dtype).isnative:
+        source, shape, kind = x, x.shape, NUMPY
     else:
-        target = view = arrays.take_out(out, given.dtype, plan.shape)
+        given = arrays.take(x)
+        source, dtype, shape, kind = source_of(given), given.dtype, given.shape, given.kind
+    key = describe, dtype, shape, details
+    plan = scope.plans.arrays.get(key) or scope.plans.for_array(*key)
+    if out is None:
+        make_result = None if kind is NUMPY else partial(_wrapped, kind)
+        return Transfer(plan, source, plan.allocate(), plan.size, make_result, plan.note)
+    make_result = then = None
+    if type(out) is _ndarray and out.flags.carray and _fits(out, source, plan):
+        target = out
+    else:
+        target = array = arrays.take_out(out, plan.dtype, plan.shape)
         make_result = partial(_itself, out)
-        shares = isinstance(source, np.ndarray) and np.may_share_memory(source, view)
-        if shares and plan.in_place and is_same_memory(source, view):
+        shares = isinstance(source, np.ndarray) and np.may_share_memory(source, array)
+        if shares and plan.in_place and is_same_memory(source, array):
             source = target
-        elif shares or not is_plain(view):
+        elif shares or not is_plain(array):
             target, make_result = plan.allocate(), None
-            then = partial(results.copy_in_turns, view, out)
+            then = partial(results.copy_in_turns, array, out)
     transfer = Transfer(plan, source, target, plan.size, make_result, plan.note)
-    transfer.then, transfer.fills_out = then, out is not None
+    transfer.then, transfer.fills_out = then, True
     return transfer
 
 
@@ -157,14 +133,12 @@ def array_from(scope: Scope, own_note: bytes, operation: Operation, rank: int) -
     return results.array(scope, rank, note_from(scope, own_note, operation, rank), data)
 
 
-def _fits(out: Any, x: NDArray, plan: ArrayPlan) -> bool:
-    return (
-        type(out) is np.ndarray
-        and out.dtype == x.dtype
-        and out.shape == plan.shape
-        and out.flags.carray
-        and not np.may_share_memory(x, out)
-    )
+def _fits(out: NDArray, source: Source, plan: ArrayPlan) -> bool:
+    """Whether the engine can write the result straight to a plain `out`."""
+    if out is source:
+        return plan.in_place
+    is_like = out.dtype == plan.dtype and out.shape == plan.shape
+    return is_like and not (isinstance(source, _ndarray) and np.may_share_memory(source, out))
 
 
 def _wrapped(kind: Kind, transfer: Transfer) -> Any:

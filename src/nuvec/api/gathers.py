@@ -1,6 +1,5 @@
 """The collectives that bring the ranks' arrays together unchanged, and `barrier`."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,8 +17,7 @@ from nuvec.api.collectives import (
 from nuvec.api.plan_cache import Collective, Shape, checked_size
 from nuvec.api.scope import Scope
 from nuvec.arrays import Kind, dtypes
-from nuvec.arrays.dtypes import DType, NDArray
-from nuvec.engines.base import Operation
+from nuvec.arrays.dtypes import DType
 from nuvec.plans import mlx
 from nuvec.plans.all_gather import all_gather
 from nuvec.plans.all_gather_list import all_gather_list
@@ -28,8 +26,7 @@ from nuvec.plans.gather import gather
 from nuvec.plans.steps import Place
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import Transfer
-from nuvec.runtime.recipes import Recipe, for_transfer
-from nuvec.runtime.waiting.call import Call, Waitable
+from nuvec.runtime.waiting.call import Call
 from nuvec.wire import calls
 
 
@@ -44,21 +41,17 @@ class Gathers(Calls):
         self, x: ArrayT, *, tag: Tag | None = None, timeout: float | None = None
     ) -> Started[list[ArrayT]]:
         """One array per rank. Their shapes may differ, but not their dtype."""
-        return Call(_start(self._scope, tag, timeout, _prepare_all_gather_list, x, None))
+        return Call(begin(self._scope, tag, timeout, _prepare_all_gather_list, x))
 
     def gather(
         self, x: ArrayT, root: int = 0, *, tag: Tag | None = None, timeout: float | None = None
     ) -> Started[list[ArrayT] | None]:
         """On the root, one array per rank; elsewhere `None`. Shapes may differ, dtypes may not."""
-        return Call(_start(self._scope, tag, timeout, _prepare_gather, x, root))
+        return Call(begin(self._scope, tag, timeout, _prepare_gather, x, root))
 
     def barrier(self, *, tag: Tag | None = None, timeout: float | None = None) -> Started[None]:
         """Return once every rank has called it."""
-        scope, call = self._scope, ("barrier", None, None, None)
-        if not (started := tag is timeout is None and scope.start_fast(*call)):
-            started = begin(scope, tag, timeout, _prepare_barrier)
-            scope.remember(call, started, for_transfer)
-        return Call(started)
+        return Call(begin(self._scope, tag, timeout, _prepare_barrier))
 
 
 def describe_all_gather(
@@ -70,7 +63,7 @@ def describe_all_gather(
     return Collective(name, "", all_gather(place, length), shape=joined, on_mlx=on_mlx)
 
 
-def _prepare_all_gather_list(scope: Scope, x: object, root: None) -> Transfer:
+def _prepare_all_gather_list(scope: Scope, x: object) -> Transfer:
     given = arrays.take(x)
     plan = scope.plans.get(_all_gather_list, given.dtype)
     size, note = checked_size(given.dtype, given.shape), calls.describe(given.dtype, given.shape)
@@ -96,34 +89,8 @@ def _gather(place: Place, dtype: DType, root: int) -> Collective:
 
 
 def _one_per_rank(scope: Scope, kind: Kind, transfer: Transfer) -> list[Any]:
-    return list(map(kind.wrap, _arrays(scope, transfer.note, transfer.operation)))
-
-
-def _arrays(scope: Scope, note: bytes, operation: Operation) -> list[NDArray]:
-    return [array_from(scope, note, operation, rank) for rank in range(scope.communicator.size)]
-
-
-def _start(
-    scope: Scope,
-    tag: object,
-    timeout: object,
-    prepare: Callable[[Scope, object, Any], Transfer],
-    x: object,
-    root: object,
-) -> Waitable[Any]:
-    """Start a gather of arrays whose shapes may differ."""
-    call = prepare, root, x, None
-    if tag is timeout is None and (fast := scope.start_fast(*call)):
-        return fast
-    started = begin(scope, tag, timeout, prepare, x, root)
-    if isinstance(started, Transfer) and started.source is x:
-        scope.remember(call, started, _recipe, scope)
-    return started
-
-
-def _recipe(transfer: Transfer, scope: Scope) -> Recipe:
-    recipe = for_transfer(transfer, None, transfer.make_result)
-    return recipe._replace(collect=transfer.make_result and partial(_arrays, scope, transfer.note))
+    note, operation, ranks = transfer.note, transfer.operation, range(scope.communicator.size)
+    return [kind.wrap(array_from(scope, note, operation, rank)) for rank in ranks]
 
 
 def _prepare_barrier(scope: Scope) -> Transfer:

@@ -111,11 +111,9 @@ def tagged_like(view: Group, group: Group) -> Group:
 @ctrl_c.protected
 def tagger_of(group: Group) -> Tagger:
     """From now on, the job's calls carry the tag of the `current_activity`."""
-    session = session_of(group)
-    if not isinstance(tagger := session.tagger, Tagger):
-        session.do(
-            setattr, session, "tagger", tagger := Tagger(session)
-        )  # That ends the fast path.
+    scope = scope_of(group)
+    if not isinstance(tagger := scope.services.tagger, Tagger):
+        tagger = scope.services.tagger = Tagger(scope.session)
     return tagger
 
 

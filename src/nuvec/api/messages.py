@@ -4,33 +4,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from nuvec import arrays
 from nuvec.api import arguments, objects, results
 from nuvec.api.collectives import kind_like, source_of
 from nuvec.api.plan_cache import checked_size
 from nuvec.api.scope import Scope
-from nuvec.arrays import NUMPY, Kind
+from nuvec.arrays import Kind
 from nuvec.arrays.dtypes import DType
-from nuvec.arrays.inputs import native
 from nuvec.protocol.calls.matching import ANYTHING
 from nuvec.runtime.operations import Reception, RefusingReception, Source, Transfer
-from nuvec.runtime.recipes import for_reception, for_transfer
 from nuvec.runtime.waiting.any_reception import AnyReception
 from nuvec.runtime.waiting.call import Waitable
 from nuvec.wire import calls
-from nuvec.wire.frames import MAX_ARRAY
 
 
 def send(scope: Scope, x: object, dst: object, tag: object, timeout: object) -> Waitable[None]:
-    if tag is timeout is None and (fast := scope.start_fast("send", dst, x, None)):
-        return fast
-    if type(x) is np.ndarray and x.flags.carray and x.dtype.isnative and x.nbytes <= MAX_ARRAY:
-        description = calls.describe(native(x.dtype), x.shape)  # the short way
-        started = _send(scope, "send", x, x.nbytes, description, dst, tag, timeout)
-        scope.remember(("send", dst, x, None), started, for_transfer)
-        return started
     given = arrays.take(x)
     size = checked_size(given.dtype, given.shape)
     description = calls.describe(given.dtype, given.shape)
@@ -51,25 +39,14 @@ def recv(
     tag: object,
     timeout: object,
 ) -> Waitable[Any]:
-    peer, (dtype, shape, kind) = arguments.peer(scope, "src", src), like
-    expected = calls.describe(dtype, shape)
-    return _receive_array(scope, (expected, peer, None, None), expected, kind, tag, timeout)
-
-
-def recv_like(scope: Scope, x: object, src: object, tag: object, timeout: object) -> Waitable[Any]:
-    if tag is timeout is None and (fast := scope.start_fast("recv_like", src, x, None)):
-        return fast
-    dtype, shape, kind = arrays.like(x)
-    call = "recv_like", arguments.peer(scope, "src", src), x, None
-    return _receive_array(scope, call, calls.describe(dtype, shape), kind, tag, timeout)
+    dtype, shape, kind = like
+    return _receive_array(scope, src, calls.describe(dtype, shape), kind, tag, timeout)
 
 
 def recv_array(
     scope: Scope, src: object, like: object, tag: object, timeout: object
 ) -> Waitable[Any]:
-    peer = arguments.peer(scope, "src", src)
-    call = "recv_array", peer, None, None
-    return _receive_array(scope, call, None, kind_like(like), tag, timeout)
+    return _receive_array(scope, src, None, kind_like(like), tag, timeout)
 
 
 def recv_into(
@@ -88,7 +65,6 @@ def recv_into(
 
 def recv_any(scope: Scope, like: object, tag: object, timeout: object) -> Waitable[Any]:
     kind, group = kind_like(like), scope.communicator
-    checked, seconds = scope.tag_for(tag), arguments.seconds(scope, timeout)
     if group.size == 1:
         raise ValueError("a group of one has no rank to receive from")
     peers = [peer for peer in range(group.size) if peer != group.rank]
@@ -100,7 +76,8 @@ def recv_any(scope: Scope, like: object, tag: object, timeout: object) -> Waitab
             for peer, plan in plans.items()
         ]
 
-    return AnyReception(scope.session, group, make_receives, (checked, scope.block, seconds))
+    enqueue = partial(scope.enqueue, tag=tag, timeout=timeout)
+    return AnyReception(scope.session, group, make_receives, enqueue)
 
 
 def recv_object(
@@ -123,32 +100,16 @@ def _send(
     timeout: object,
 ) -> Waitable[None]:
     peer = arguments.peer(scope, "dst", dst)
-    checked, seconds = scope.tag_for(tag), arguments.seconds(scope, timeout)
     transfer = Transfer(scope.plans.for_send(name, peer, description), source, None, size)
     transfer.peer = peer
-    return scope.session.start_send(scope.communicator, transfer, checked, scope.block, seconds)
+    return scope.enqueue(transfer, tag, timeout)
 
 
 def _receive_array(
-    scope: Scope,
-    call: tuple[str, int, object, None],
-    expected: str | None,
-    kind: Kind,
-    tag: object,
-    timeout: object,
+    scope: Scope, src: object, expected: str | None, kind: Kind, tag: object, timeout: object
 ) -> Waitable[Any]:
-    """`call` is as `scope.start_fast` takes it."""
-    peer = call[1]
-    if kind is not NUMPY:
-        return _receive(
-            scope, "recv", expected, partial(_array, scope, peer, kind), peer, tag, timeout
-        )
-    if tag is timeout is None and (fast := scope.start_fast(*call)):
-        return fast
-    read = partial(results.array, scope, peer)
-    started = _receive(scope, "recv", expected, read, peer, tag, timeout)
-    scope.remember(call, started, for_reception, read)
-    return started
+    peer = arguments.peer(scope, "src", src)
+    return _receive(scope, "recv", expected, partial(_array, scope, peer, kind), peer, tag, timeout)
 
 
 def _receive(
@@ -161,9 +122,8 @@ def _receive(
     timeout: object,
     kind: type[Reception] = Reception,
 ) -> Waitable[Any]:
-    checked, seconds = scope.tag_for(tag), arguments.seconds(scope, timeout)
     receive = kind(scope.plans.for_receive(name, peer, expected), peer, expected, make_result)
-    return scope.session.start_receive(scope.communicator, receive, checked, scope.block, seconds)
+    return scope.enqueue(receive, tag, timeout)
 
 
 def _anything(scope: Scope, peer: int, kind: Kind, description: str, data: Any) -> tuple[int, Any]:

@@ -69,14 +69,8 @@ class Objects(Calls):
         other ranks raise the root's `TypeError` or `ValueError` too, at their await.
         """
         scope = self._scope
-        checked, seconds, (transfer, refusal) = prepared(
-            scope, tag, timeout, _prepare_broadcast, obj, root, type
-        )
-        call = Call(
-            scope.session.start_collective(
-                scope.communicator, transfer, checked, scope.block, seconds
-            )
-        )
+        transfer, refusal = prepared(scope, tag, _prepare_broadcast, obj, root, type)
+        call = Call(scope.enqueue(transfer, tag, timeout))
         if refusal:
             call.close()
             raise refusal

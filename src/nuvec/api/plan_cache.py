@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray, Reduction
+from nuvec.arrays.inputs import native
 from nuvec.engines.base import Engine
 from nuvec.engines.program import bind
 from nuvec.errors import ConfigError
@@ -45,6 +46,7 @@ Describe: TypeAlias = Callable[..., Collective]
 class ArrayPlan(CachedPlan):
     """For a call that decides the shape of its result."""
 
+    dtype: DType
     shape: Shape
     allocate: Callable[[], NDArray]
     size: int  # of the input
@@ -96,10 +98,11 @@ class PlanCache:
         return _keep(self._others, key, cached)
 
     def for_array(
-        self, describe: Describe, dtype: DType, shape: Shape, *details: Hashable
+        self, describe: Describe, dtype: DType, shape: Shape, details: tuple[Hashable, ...] = ()
     ) -> ArrayPlan:
         """A collective in which every rank has the same dtype and shape."""
-        key = (describe, dtype, shape, *details)
+        key = describe, dtype, shape, details
+        dtype = native(dtype)
         if cached := self.arrays.get(key):
             return cached
         call = self._describe(describe, dtype, shape, *details)
@@ -108,6 +111,7 @@ class PlanCache:
             call.name,
             f"{_text(call)} {calls.describe(dtype, shape)}".encode(),
             self._compile(plan, call.reduction, call.element),
+            dtype,
             result_shape,
             self._engine.allocator(result_shape, dtype),
             checked_size(dtype, shape),

@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
+
+from numpy import ndarray
 
 from nuvec import arrays
 from nuvec.api import arguments, trees
@@ -19,7 +21,7 @@ from nuvec.api.collectives import (
     same_shaped,
     source_of,
 )
-from nuvec.api.plan_cache import ArrayPlan, Collective, Describe, Shape, checked_size
+from nuvec.api.plan_cache import Collective, Describe, Shape, checked_size
 from nuvec.api.scope import Scope
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, Reduction
@@ -31,8 +33,7 @@ from nuvec.plans.reduce_scatter import reduce_scatter
 from nuvec.plans.steps import Place, Plan, end_to_end
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import Transfer
-from nuvec.runtime.recipes import for_transfer
-from nuvec.runtime.steps import Steps
+from nuvec.runtime.parts import Parts
 from nuvec.runtime.waiting.call import Call, Waitable
 
 Op: TypeAlias = Literal["sum", "mean", "product", "max", "min", "and", "or", "xor"]
@@ -49,21 +50,21 @@ class Reductions(Calls):
         Here and in the other reductions but the scattering ones, `x` may be a tree: dicts, lists
         and tuples of arrays. It is one call, and the result and `out` have the same structure.
         """
-        start = _start_tree if isinstance(x, CONTAINERS) else same_shaped
+        start = same_shaped if type(x) is ndarray else _start_any
         return Call(start(self._scope, tag, timeout, _ALL_SUM, x, out))
 
     def all_max(
         self, x: ArrayT, out: Any = None, *, tag: Tag | None = None, timeout: float | None = None
     ) -> Started[ArrayT]:
         """The elementwise maximum over all ranks. A NaN wins; complex numbers order as NumPy's."""
-        start = _start_tree if isinstance(x, CONTAINERS) else same_shaped
+        start = same_shaped if type(x) is ndarray else _start_any
         return Call(start(self._scope, tag, timeout, _ALL_MAX, x, out))
 
     def all_min(
         self, x: ArrayT, out: Any = None, *, tag: Tag | None = None, timeout: float | None = None
     ) -> Started[ArrayT]:
         """The elementwise minimum over all ranks. A NaN wins; complex numbers order as NumPy's."""
-        start = _start_tree if isinstance(x, CONTAINERS) else same_shaped
+        start = same_shaped if type(x) is ndarray else _start_any
         return Call(start(self._scope, tag, timeout, _ALL_MIN, x, out))
 
     def all_reduce(
@@ -103,7 +104,7 @@ class Reductions(Calls):
             return Call(
                 trees.begin(self._scope, tag, timeout, _prepare_reduce_tree, x, op, root, out)
             )
-        return Call(_start_reduce(self._scope, tag, timeout, x, op, root, out))
+        return Call(begin(self._scope, tag, timeout, prepare_reduce, x, op, root, out))
 
     def sum_scatter(
         self, x: ArrayT, out: Any = None, *, tag: Tag | None = None, timeout: float | None = None
@@ -138,46 +139,30 @@ def prepare_all_reduce(scope: Scope, x: object, op: object, out: object) -> Tran
     return prepare_same_shaped(scope, _ALL_REDUCE[checked_op(op)], x, out)
 
 
-def _start_reduce(
-    scope: Scope, tag: object, timeout: object, x: object, op: object, root: object, out: object
-) -> Waitable[Any]:
-    if not (tag is timeout is None and type(op) is str and type(root) is int):
-        return begin(scope, tag, timeout, prepare_reduce, x, op, root, out)
-    is_root = root == scope.communicator.rank
-    call = ("reduce", op), root, x, out if is_root else None
-    if fast := scope.start_fast(*call):
-        return fast
-    started = begin(scope, tag, timeout, prepare_reduce, x, op, root, out)
-    if isinstance(started, Transfer) and started.source is x and started.then is None:
-        plan = cast(ArrayPlan, started.signature)
-        if out is None or not is_root or started.target is out:
-            allocate = plan.allocate if is_root and out is None else None
-            scope.remember(call, started, for_transfer, allocate)
-    return started
-
-
 def prepare_reduce(scope: Scope, x: object, op: object, root: object, out: object) -> Transfer:
     details = checked_op(op), arguments.rank(scope, "root", root)
     if details[1] == scope.communicator.rank:
-        return prepare_same_shaped(scope, _reduce, x, out, *details)
+        return prepare_same_shaped(scope, _reduce, x, out, details)
     given = arrays.take(x)
-    plan = scope.plans.for_array(_reduce, given.dtype, given.shape, *details)
+    plan = scope.plans.for_array(_reduce, given.dtype, given.shape, details)
     return Transfer(plan, source_of(given), None, plan.size)
 
 
-def _start_tree(
+def _start_any(
     scope: Scope, tag: object, timeout: object, describe: Describe, x: Any, out: Any
 ) -> Waitable[Any]:
+    if not isinstance(x, CONTAINERS):
+        return same_shaped(scope, tag, timeout, describe, x, out)
     prepare = partial(prepare_same_shaped, scope, describe)
     return trees.begin(scope, tag, timeout, trees.prepare_reduction, prepare, x, out)
 
 
-def _prepare_all_reduce_tree(scope: Scope, x: object, op: object, out: object) -> Steps:
+def _prepare_all_reduce_tree(scope: Scope, x: object, op: object, out: object) -> Parts:
     prepare = partial(prepare_same_shaped, scope, _ALL_REDUCE[checked_op(op)])
     return trees.prepare_reduction(scope, prepare, x, out)
 
 
-def _prepare_reduce_tree(scope: Scope, x: object, op: object, root: object, out: object) -> Steps:
+def _prepare_reduce_tree(scope: Scope, x: object, op: object, root: object, out: object) -> Parts:
     name, receiver = checked_op(op), arguments.rank(scope, "root", root)
 
     def prepare(leaf: object, leaf_out: object) -> Transfer:
@@ -191,7 +176,7 @@ def _prepare_reduce_scatter(
     scope: Scope, x: object, op: object, out: object, counts: object
 ) -> Transfer:
     rows = None if counts is None else _checked_counts(counts, scope.communicator.size)
-    return prepare_same_shaped(scope, _REDUCE_SCATTER, x, out, checked_op(op), rows)
+    return prepare_same_shaped(scope, _REDUCE_SCATTER, x, out, (checked_op(op), rows))
 
 
 def checked_op(op: object) -> str:
@@ -263,7 +248,7 @@ def _all_reduce(name: str, op: str, place: Place, dtype: DType, shape: Shape) ->
     return kernel.collective(name, detail, plan, in_place=True, on_mlx=on_mlx, is_small=is_small)
 
 
-@lru_cache  # Plans and recipes are found by the function's identity.
+@lru_cache  # Plans are found by the function's identity.
 def _sum_of_shares(counts: tuple[int, ...]) -> Describe:
     detail = _shown(counts).lstrip()
     return lambda *array: replace(_ALL_SUM(*array), detail=detail)

@@ -19,7 +19,7 @@ from nuvec.api.collectives import (
     same_shaped,
 )
 from nuvec.api.plan_cache import Collective, Shape, checked_size
-from nuvec.api.scope import Invocation, Scope
+from nuvec.api.scope import Scope
 from nuvec.arrays import NUMPY, Input, Kind, dtypes
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.config import thresholds
@@ -30,7 +30,6 @@ from nuvec.plans.scatter import scatter
 from nuvec.plans.steps import SIZED, Place, end_to_end
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import CachedPlan, Source, Transfer
-from nuvec.runtime.recipes import Recipe, for_transfer
 from nuvec.runtime.waiting.call import Call
 from nuvec.wire import calls
 
@@ -71,15 +70,7 @@ class Scatters(Calls):
 
         It comes as a NumPy array, or as the same kind of array as `like`.
         """
-        scope = self._scope
-        may_be_fast = tag is timeout is like is None and scope.has_fast_path
-        call = _for_fast_path(parts, root) if may_be_fast else None
-        if call and (fast := scope.start_fast(*call)):
-            return Call(fast)
-        started = begin(scope, tag, timeout, _prepare_scatter, parts, root, like)
-        if call:
-            scope.remember(call, started, _recipe, scope, root)
-        return Call(started)
+        return Call(begin(self._scope, tag, timeout, _prepare_scatter, parts, root, like))
 
     def all_to_all(
         self, x: ArrayT, *, tag: Tag | None = None, timeout: float | None = None
@@ -176,32 +167,6 @@ def _received(scope: Scope, root: int, operation: Operation) -> NDArray:
     group, take = scope.communicator, operation.take
     note = str(take(SIZED + group.rank), "ascii", "replace")
     return results.array(scope, root, note, take(SIZED + group.size + group.rank))
-
-
-def _for_fast_path(parts: object, root: object) -> Invocation | None:
-    """The fast path takes one array, so small parts are joined, and their layouts name the call."""
-    if parts is None:
-        return "scatter", root, None, None
-    if not isinstance(parts, list | tuple):
-        return None
-    name: list[object] = ["scatter"]
-    size = 0
-    for part in parts:
-        if type(part) is not np.ndarray or not part.dtype.isnative:
-            return None
-        name += part.dtype, part.shape
-        size += part.nbytes
-    if size > thresholds.COPY_BYTES:
-        return None
-    joined = b"".join([part.tobytes() for part in parts])
-    return tuple(name), root, np.frombuffer(joined, np.uint8), None
-
-
-def _recipe(transfer: Transfer, scope: Scope, root: int) -> Recipe:
-    recipe = for_transfer(transfer, None, transfer.make_result)
-    if (own := transfer.target) is None:
-        return recipe._replace(collect=partial(_received, scope, root))
-    return recipe._replace(allocate=scope.session.engine.allocator(own.shape, own.dtype))
 
 
 def _all_to_all(place: Place, dtype: DType, shape: Shape) -> Collective:

@@ -1,79 +1,85 @@
 """What a `Group` stands for: a communicator of a session, and for a view, a tag and its block."""
 
+import contextlib
 import math
+import numbers
 import operator
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Self, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Self
 
 import msgspec
 
 from nuvec.api.plan_cache import MlxPlanCache, PlanCache
-from nuvec.config import thresholds
 from nuvec.forming.assemble import Formed
 from nuvec.protocol.calls.requests import ALL, Block, Tag
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.operations import Reception, Transfer
-from nuvec.runtime.recipes import Recipe, Recipes
+from nuvec.runtime.queue import Queue
 from nuvec.runtime.session import Session
 from nuvec.runtime.waiting.call import Waitable
 
-# A call as the fast path takes it: its name, its root or peer, `x` and `out`.
-Invocation: TypeAlias = tuple[object, object, Any, Any]
 
+@dataclass(slots=True)
+class Services:
+    """What the services of a job add to each call on any of its groups; see `activity.py`."""
 
-def _never(name: object, rank: object, x: object, out: object) -> None:
-    return None
+    tagger: Callable[..., tuple[Tag | None, Block | None]] | None = None
 
 
 class Scope(msgspec.Struct, frozen=True):
     session: Session
     communicator: Communicator
+    queue: Queue
     plans: PlanCache
+    services: Services
     default_timeout: float
     tag: Tag | None = None
     block: Block | None = None
-    # Starts a call on the fast path, if it can.
-    start_fast: Callable[[object, object, Any, Any], Waitable[Any] | None] = _never
 
     @classmethod
     def of(cls, session: Session, plans: PlanCache) -> Self:
         """The whole job."""
-        return cls._untagged(session, session.rank.root, plans)
-
-    @classmethod
-    def _untagged(cls, session: Session, communicator: Communicator, plans: PlanCache) -> Self:
-        shared = session, communicator, plans, session.options.op_timeout or math.inf
-        if session.fast is None:
-            return cls(*shared)
-        communicator.recipes = communicator.recipes or Recipes()
-        return cls(*shared, start_fast=partial(session.fast.start, communicator.recipes.by_key))
+        root, timeout = session.rank.root, float(session.options.op_timeout or math.inf)
+        return cls(session, root, Queue(session, root), plans, Services(), timeout)
 
     def for_child(self, child: Communicator) -> Self:
-        plans = self.plans.for_members(child.rank, child.members)
-        return self._untagged(self.session, child, plans)
+        queue, plans = Queue(self.session, child), self.plans.for_members(child.rank, child.members)
+        return type(self)(self.session, child, queue, plans, self.services, self.default_timeout)
 
     def in_block(self, tag: Tag | None, block: Block | None) -> Self:
-        shared = self.session, self.communicator, self.plans, self.default_timeout
-        return type(self)(*shared, tag, block)
+        return msgspec.structs.replace(self, tag=tag, block=block)
 
-    @property
-    def has_fast_path(self) -> bool:
-        return self.start_fast is not _never
+    def enqueue(
+        self,
+        request: Transfer | Reception,
+        tag: object,
+        timeout: object,
+        rest: Callable[[], Waitable[Any]] | None = None,
+    ) -> Waitable[Any]:
+        """Start a call, with its `tag=` and `timeout=` as they were given."""
+        try:
+            checked = self.tag if tag is None else self.tag_for(tag)
+            seconds = self.default_timeout if timeout is None else checked_timeout(timeout)
+        except Exception:
+            if request.peer == ALL:
+                self.skip(tag)
+            raise
+        view = self.block
+        if tagger := self.services.tagger:
+            checked, view = tagger(self.communicator, request, checked, view)
+        return self.queue.enqueue(request, checked, view, seconds, rest)
 
-    def remember(
-        self, call: Invocation, started: Any, make: Callable[..., Recipe], *rest: Any
-    ) -> None:
-        """Let `start_fast(*call)` start the like of it, by the recipe `make(started, *rest)`."""
-        fast, recipes = self.session.fast, self.communicator.recipes
-        if fast is None or not isinstance(started, Transfer | Reception) or started.tag is not None:
-            return
-        most = thresholds.INLINE_BYTES if started.peer == ALL else thresholds.EAGER_BYTES
-        if started.timeout != self.default_timeout or started.size > most:
-            return
-        key = fast.key_of(*call)
-        if key is not None and key not in recipes.by_key:
-            self.session.do(recipes.add, key, make(started, *rest))
+    def skip(self, tag: object) -> None:
+        """A collective was refused for its arguments. It still uses up its number, so that this
+        shows as a mismatch if other ranks go ahead.
+        """
+        checked, view = self.tag, self.block
+        with contextlib.suppress(Exception):  # The tag may be what was refused.
+            checked = self.tag_for(tag)
+        if tagger := self.services.tagger:
+            checked, view = tagger(self.communicator, None, checked, view)
+        self.session.do(self.communicator.skip, checked, view)
 
     def tag_for(self, given: object) -> Tag | None:
         """The tag that a call with `tag=given` carries. A view refuses any but its own."""
@@ -101,3 +107,12 @@ def checked_tag(tag: object) -> Tag:
     if isinstance(tag, bool) or not hasattr(tag, "__index__"):
         raise TypeError(f"a tag must be a str or an int, not {type(tag).__name__}")
     return operator.index(tag)
+
+
+def checked_timeout(timeout: Any) -> float:
+    is_plain = type(timeout) is float or type(timeout) is int  # Asking `numbers` is slow.
+    if not is_plain and (isinstance(timeout, bool) or not isinstance(timeout, numbers.Real)):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    if not (seconds := float(timeout)) >= 0:
+        raise ValueError(f"timeout must not be {timeout!r}; use math.inf for none")
+    return seconds

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from nuvec.api.gathers import describe_all_gather
 from nuvec.api.scope import Scope
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.operations import Transfer
+from nuvec.runtime.splitting import start_split
 from nuvec.runtime.waiting.call import Waitable
 
 T = TypeVar("T")
@@ -31,8 +33,10 @@ def split(
         activity.on_split(made := scope.for_child(child))
         return make_group(made)
 
-    checked, seconds, steps = collectives.prepared(scope, tag, timeout, _prepare, color, key)
-    started = scope.session.start_split(scope.communicator, steps, checked, scope.block, seconds)
+    gather, confirm = collectives.prepared(scope, tag, _prepare, color, key)
+    started = scope.enqueue(
+        gather, tag, timeout, partial(start_split, scope.session, gather, confirm)
+    )
     started.then = wrapped
     return started
 
@@ -46,6 +50,6 @@ def _prepare(scope: Scope, color: object, key: object) -> tuple[Transfer, Transf
     row = np.array([[*values, secrets.randbits(63)]], np.int64)
     problem = np.zeros((1, _PROBLEM_BYTES), np.uint8)
     return (
-        collectives.prepare_same_shaped(scope, describe_all_gather, row, None, "split"),
-        collectives.prepare_same_shaped(scope, describe_all_gather, problem, None, "split"),
+        collectives.prepare_same_shaped(scope, describe_all_gather, row, None, ("split",)),
+        collectives.prepare_same_shaped(scope, describe_all_gather, problem, None, ("split",)),
     )

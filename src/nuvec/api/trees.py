@@ -26,7 +26,7 @@ from nuvec.config import thresholds
 from nuvec.plans import patterns
 from nuvec.plans.steps import NOTE, SIZED, WHOLE, At, Place, Plan
 from nuvec.runtime.operations import Transfer
-from nuvec.runtime.steps import FurtherStep, Steps
+from nuvec.runtime.parts import FurtherPart, Parts
 from nuvec.runtime.waiting import waiters
 from nuvec.runtime.waiting.call import Waitable
 from nuvec.wire.frames import ProtocolError
@@ -38,11 +38,11 @@ _CACHE_LINE = 64
 
 
 def begin(
-    scope: Scope, tag: object, timeout: object, prepare: Callable[..., Steps], *given: object
+    scope: Scope, tag: object, timeout: object, prepare: Callable[..., Parts], *given: object
 ) -> Waitable[Any]:
     """Start the call that `prepare(scope, *given)` makes."""
-    checked, seconds, steps = prepared(scope, tag, timeout, prepare, *given)
-    return scope.session.start_steps(scope.communicator, steps, checked, scope.block, seconds)
+    parts = prepared(scope, tag, prepare, *given)
+    return scope.enqueue(parts.transfers[0], tag, timeout, parts.start_rest)
 
 
 def sides_of(
@@ -79,7 +79,7 @@ def fill(pairs: Iterable[tuple[NDArray, NDArray]]) -> Generator[Any, Any, None]:
 
 def prepare_reduction(
     scope: Scope, prepare: Prepare, x: object, out: object, has_result: bool = True
-) -> Steps:
+) -> Parts:
     given = Leaves(x, "x")
     targets: Sequence[NDArray] | dict[int, NDArray] | None
     if fills_out := has_result and out is not None:
@@ -97,8 +97,8 @@ def prepare_reduction(
     plan = scope.plans.get(_manifests, name, detail)
     first = Transfer(plan, None, None, given.layout.size, None, given.layout.manifest)
     explain, suffix = cache(partial(_explain, first)), f" in tree {given.layout.digest}".encode()
-    further = [FurtherStep(each, suffix, explain) for each in alone]
-    return Steps(first, further, combine, fills_out)
+    further = [FurtherPart(each, suffix, explain) for each in alone]
+    return Parts(first, further, combine, fills_out)
 
 
 def _allocate_large(scope: Scope, tree: Layout) -> dict[int, NDArray]:

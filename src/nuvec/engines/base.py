@@ -113,12 +113,12 @@ class Engine(Protocol):
     name: str
 
     def compile(self, program: Program) -> Any:
-        """Turn a program into what `start` takes."""
+        """Turn a program into what `enqueue` takes."""
 
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], NDArray]:
         """A function that makes an uninitialised array for a result."""
 
-    def start(
+    def enqueue(
         self,
         compiled: Any,
         serial: int,

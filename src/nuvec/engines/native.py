@@ -96,10 +96,10 @@ class NativeEngine:
             settings.rank, settings.links, settings.framed, settings.timeout, interval, _tuning()
         )
         self._engine = engine
-        # Bound directly: `start` is on the hot path.
-        self.start = engine.start
+        # Bound directly: `enqueue` is on the hot path.
+        self.enqueue = engine.enqueue
         self.open_sequence = engine.open_sequence
-        self.fast_path = partial(_native.FastPath, engine, np.ndarray)
+        self.queue = partial(_native.Queue, engine, thresholds.YIELD_SECONDS)
         self.events = engine.events
         self.tell = engine.tell
         self.alarm = engine.alarm

@@ -100,7 +100,7 @@ def _in_flight(communicator: Communicator) -> Iterator[Request]:
     is_shown: set[tuple[bytes, float]] = set()
     for request in communicator.requests.transfers.values():
         call = request.topic, request.started
-        if request not in communicator.late and not (request.is_further_step and call in is_shown):
+        if request not in communicator.late and not (request.is_further_part and call in is_shown):
             is_shown.add(call)
             yield request
     for state in communicator.tags.busy.values():

@@ -25,7 +25,7 @@ from nuvec.observe import trace_format
 from nuvec.observe.trace_files import TraceFiles
 from nuvec.protocol.actions import Tell
 from nuvec.protocol.calls.matching import ANYTHING, Receive
-from nuvec.protocol.calls.requests import ALL, Request, Signature, label
+from nuvec.protocol.calls.requests import ALL, Request, label
 from nuvec.protocol.failure.lifecycle import Phase
 from nuvec.runtime.session import Session
 from nuvec.wire import notices
@@ -80,26 +80,13 @@ class Recorder:
     def on_returned(self, context: bytes, request: Request, now: float) -> None:
         self._calls.append(_fields(context, request, now, ""))
 
-    def on_fast_call(
-        self,
-        context: bytes,
-        call: Signature,
-        number: int,
-        peer: int,
-        size: int,
-        started: float,
-        now: float,
-    ) -> None:
-        fields = started, now, "", call.name, call.call, None, number, peer, size, context
-        self._calls.append(fields)
-
     def on_ended(self, context: bytes, request: Request, outcome: str) -> None:
         wildcard = getattr(request, "wildcard", None)
         if wildcard and request is not wildcard.chosen:  # It is only one of a call's receives.
             if wildcard.chosen or request.cause or wildcard is self._cancelled:
                 return
             self._cancelled = wildcard
-        if outcome != "cancelled" or not request.is_further_step:
+        if outcome != "cancelled" or not request.is_further_part:
             self._calls.append(_unsuccessful(context, request, time.monotonic(), outcome))
 
     def on_clock(self, peer: int, notice: notices.Clock) -> None:

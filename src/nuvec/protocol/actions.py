@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Protocol, TypeAlias
 
-from nuvec.protocol.calls.requests import Request, Signature
+from nuvec.protocol.calls.requests import Request
 from nuvec.wire.notices import Cause, Clock, Notice
 
 EVERYONE = -1
@@ -134,22 +134,14 @@ class Tracer(Protocol):
     """Is told how each call ends. It may hear of one call twice, and then the later word holds."""
 
     def on_returned(self, context: bytes, request: Request, now: float) -> None: ...
-    def on_fast_call(
-        self,
-        context: bytes,
-        call: Signature,
-        number: int,
-        peer: int,
-        size: int,
-        started: float,
-        now: float,
-    ) -> None: ...
     def on_ended(self, context: bytes, request: Request, outcome: str) -> None: ...
     def on_clock(self, peer: int, notice: Clock) -> None: ...
 
 
 class Outbox:
     """What all parts of one rank share: the list of actions, and the facts that they depend on."""
+
+    __slots__ = "actions", "add", "delay", "dialling", "linked", "serial", "tick_at", "tracer"
 
     def __init__(self, linked: set[int]) -> None:
         self.actions: list[Action] = []
@@ -159,6 +151,7 @@ class Outbox:
         self.tracer: Tracer | None = None
         self.serial = 0  # of the latest request
         self.tick_at = math.inf
+        self.delay = 0.0  # how late each collective and send starts; for `testing.delay`
 
     def tick_by(self, at: float) -> None:
         """Most deadlines come after the next tick anyway, and so cost no wake-up."""

@@ -16,15 +16,14 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from nuvec.config import thresholds
 from nuvec.errors import NuvecError
 from nuvec.protocol.aborts.tagging import Tagging
 from nuvec.protocol.actions import Outbox
-from nuvec.protocol.calls.matching import ANYTHING, Mailbox, Message, Receive
+from nuvec.protocol.calls.matching import ANYTHING, Mailbox, Receive
 from nuvec.protocol.calls.request_table import RequestTable
-from nuvec.protocol.calls.requests import ALL, Block, Request, Signature, Tag, label
+from nuvec.protocol.calls.requests import ALL, Block, Request, Tag, label
 from nuvec.protocol.calls.tags import TagState, TagTable
 from nuvec.protocol.calls.task_guard import TaskGuard
 from nuvec.protocol.calls.trimming import Trimmer
@@ -55,14 +54,9 @@ class Totals:
     bytes: int = 0
     wait_seconds: float = 0.0
 
-    def add(self, size: int, seconds: float) -> None:
-        self.count += 1
-        self.bytes += size
-        self.wait_seconds += seconds
-
 
 class Communicator:
-    eager_limit: int | None = thresholds.EAGER_BYTES  # of a collective; `None` for no limit
+    eager_limit = thresholds.EAGER_BYTES  # of a collective
     has_headers = True  # so a message shows when it begins to arrive
 
     def __init__(self, outbox: Outbox, job: Job, context: bytes, members: tuple[int, ...]) -> None:
@@ -96,7 +90,6 @@ class Communicator:
         self.late: set[Request] = set()  # see `postpone`
         # Per tag, a call of many steps that is using its disk: its name, its text, and since when.
         self.disk_waits: dict[Tag, tuple[str, str, float]] = {}
-        self.recipes: Any = None  # the runtime's, for the calls that an engine makes alone
         self._outbox, self._job = outbox, job
 
     def name(self, rank: int) -> str:
@@ -109,29 +102,14 @@ class Communicator:
         self, request: Request, tag: Tag | None, view: Block | None, task: object, now: float
     ) -> None:
         """With no `task`, it is a further step of the last collective, and has the same number."""
-        life, guard = self.life, self.guard
-        if tag is None and id(task) == guard.owner_id and not life.error:
-            # The usual case, written out, since each function call is 1% of a small sum's time.
-            state = self.tags.untagged
-            request.tag = request.block = request.cause = None
-            request.topic, request.started = state.topic, now
-            request.serial = serial = self._outbox.serial = self._outbox.serial + 1
-            request.number, request.position = number, position = state.number, state.count
-            state.number, state.count = number + 1, position + 1
-            guard.awaited[request], guard.cancels = task, guard.cancels_of(task)
-            self.requests.transfers[serial] = request
-            life.recent.append((request.signature, None, number, position, ALL))
-            if request.timeout < math.inf:
-                self.requests.deadlines.set(request, now + request.timeout)
-            return
         state = self._begin(request, tag, view, now)
         request.topic, request.number = state.topic, state.number
         if task is None and tag is None:  # The call's first step has used up the number.
             request.number -= 1
-        if life.error and not request.cause:
+        if self.life.error and not request.cause:
             request.cause = self._obstacle(state, now)
         is_guarded = tag is None and task and not request.cause
-        if is_guarded and (first := guard.admit(request, task)):
+        if is_guarded and (first := self.guard.admit(request, task)):
             request.cause = causes.overlap(self.rank, first.describe(), request.describe())
             self.fail(request.cause, now, first.position)
         if not request.cause:
@@ -140,17 +118,21 @@ class Communicator:
 
     def start_send(self, send: Request, tag: Tag | None, view: Block | None, now: float) -> bool:
         """Returns whether it fits the window. If not, it must wait for an `Allow`."""
-        state, peer = self._begin(send, tag, view, now), self.members[send.peer]
-        send.topic = frames.message_topic(state.id, self._job.rank, peer)
+        state = self._begin(send, tag, view, now)
+        send.topic = self.topic_to(state, send.peer)
         send.cause = send.cause or self.departures.causes.get(send.peer)
         if not send.cause:
             self._launch(state, send)
-        if send.cause:
-            return False
-        self._outbox.need_link(peer)
+        return not send.cause and self.admit_send(send)
+
+    def topic_to(self, state: TagState, peer: int) -> bytes:
+        return frames.message_topic(state.id, self._job.rank, self.members[peer])
+
+    def admit_send(self, send: Request) -> bool:
+        self._outbox.need_link(self.members[send.peer])
         if send.block:
             send.block.balance += 1
-        return self._admit(send)
+        return self.requests.window.admit(send)
 
     def start_receive(
         self, receive: Receive, tag: Tag | None, view: Block | None, now: float
@@ -189,7 +171,7 @@ class Communicator:
 
     def enter(self, tag: Tag) -> Block:
         if self.life.stopped:
-            return Block(plain=False, serial=0)
+            return Block(False, 1, 0)
         return self.tagging.enter(self.tags.open(tag))
 
     def exit(self, tag: Tag, block: Block, error: str | None) -> None:
@@ -217,7 +199,7 @@ class Communicator:
             self.tagging.add(state, request.block, request)
         elif request.peer == ALL:
             state.count += 1
-        if not (request.is_further_step or request.tag in self.uncounted):
+        if not (request.is_further_part or request.tag in self.uncounted):
             self.life.recent.append(
                 (request.signature, request.tag, request.number, request.position, request.peer)
             )
@@ -232,17 +214,13 @@ class Communicator:
     def _obstacle(self, state: TagState, now: float) -> Cause | None:
         return self.departures.obstacle(state, state.count)
 
-    def _admit(self, send: Request) -> bool:
-        return self.requests.window.admit(send)
-
     # Ending
 
     def on_returned(self, request: Request, complete: bool) -> NuvecError | None:
         """The wait for a collective or a send is over. Gives the error to raise, if any."""
         self.requests.on_finished(request)
         if request.tag is not None:
-            if self.rank == 0:
-                self.trimmer.review()
+            self.trimmer.review()
         elif request.peer == ALL:
             self.guard.awaited.pop(request, None)
             complete = complete and request.position < self.life.mispaired_from
@@ -253,7 +231,10 @@ class Communicator:
             tracer.on_returned(self.context, request, now)
         if request.tag in self.uncounted:
             return
-        self.totals[request.signature.name].add(request.size, now - request.started)
+        totals = self.totals[request.signature.name]
+        totals.count += 1
+        totals.bytes += request.size
+        totals.wait_seconds += now - request.started
         if request.peer == ALL:
             self.arrivals.append((request.topic, request.position, request.started, now))
 
@@ -316,44 +297,6 @@ class Communicator:
     def _acknowledge(self, sender: int, serial: int, size: int) -> None:
         self.requests.window.on_received(sender, serial, size)
 
-    # Untagged calls that an engine has made alone; see runtime/fast_path.py.
-
-    def room_to_send(self, peer: int) -> int:
-        is_linked = self.members[peer] in self._outbox.linked
-        return self.requests.window.room_to_send(peer) if is_linked else 0
-
-    def room_to_receive(self, peer: int) -> int:
-        mailbox = self.tags.untagged.mailboxes.get(peer)
-        is_idle = mailbox and mailbox.is_empty and self.members[peer] in self._outbox.linked
-        return self.requests.window.room_to_receive(peer) if is_idle else 0
-
-    def on_fast_collective(self, call: Signature, size: int, started: float, now: float) -> None:
-        state, totals = self.tags.untagged, self.totals[call.name]
-        self.life.recent.append((call, None, state.number, state.count, ALL))
-        self.arrivals.append((state.topic, state.count, started, now))
-        self._outbox.serial += 1
-        state.number += 1
-        state.count += 1
-        totals.add(size, now - started)
-
-    def on_fast_send(self, send: Request, started: float, now: float) -> None:
-        self._begin(send, None, None, started)
-        self.life.recent.append((send.signature, None, 0, send.position, send.peer))
-        self._admit(send)
-        self.totals[send.signature.name].add(send.size, now - started)
-
-    def on_fast_receive(
-        self, call: Signature, sender: int, serial: int, size: int, seconds: float
-    ) -> None:
-        self._outbox.serial += 1
-        self._acknowledge(sender, serial, size)
-        self.totals[call.name].add(size, seconds)
-
-    def put_back(self, sender: int, message: Message) -> None:
-        """A receive that took this message has been cancelled after all."""
-        if not self.life.stopped:
-            self.tags.untagged.mailboxes[sender].put_back(message)
-
     # Trouble
 
     def on_mismatch(self, request: Request, peer: int, their_call: bytes, now: float) -> None:
@@ -401,6 +344,11 @@ class Communicator:
             self.life.give_up_flush(now)
         for child in self.children.values():
             child.fail(cause if self.context else causes.inherited(cause), now, announce=False)
+
+    def retire_tags(self) -> None:
+        if self.tags.in_use and not self.life.stopped:
+            self.tags.retire()
+            self.trimmer.review()
 
     def tick(self, now: float) -> None:
         if self.tagging.failure and not self.life.stopped:

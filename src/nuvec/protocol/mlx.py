@@ -14,11 +14,12 @@ from nuvec.protocol.calls.tags import TagState
 from nuvec.protocol.communicator import Communicator, Job
 from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank
+from nuvec.wire.frames import MAX_ARRAY
 from nuvec.wire.notices import Cause
 
 
 class MlxCommunicator(Communicator):
-    eager_limit = None  # a link is read only for a call that has started, so nothing piles up
+    eager_limit = MAX_ARRAY << 8  # A link is read only for a started call, so nothing piles up.
     has_headers = False
 
     def _obstacle(self, state: TagState, now: float) -> Cause | None:
@@ -27,7 +28,7 @@ class MlxCommunicator(Communicator):
             self.fail(cause, now)
         return cause
 
-    def _admit(self, send: Request) -> bool:
+    def admit_send(self, send: Request) -> bool:
         return True
 
     def _acknowledge(self, sender: int, serial: int, size: int) -> None:

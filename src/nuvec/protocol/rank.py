@@ -185,6 +185,8 @@ class Rank:
         if now >= self._sweep_at:
             self._sweep_at = now + self._period
             self.timeouts.find_slow(list(self.communicators.values()), now)
+            for communicator in self.communicators.values():
+                communicator.retire_tags()
         for communicator in self.communicators.values():
             communicator.tick(now)
         is_ending = self._wind_down(self.root, now)

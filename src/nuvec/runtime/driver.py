@@ -11,7 +11,7 @@ import numpy as np
 
 from nuvec.arrays import Input
 from nuvec.config import launch_report
-from nuvec.engines.base import UNLIMITED, Engine, EventKind, Operation
+from nuvec.engines.base import Engine, EventKind, Operation
 from nuvec.observe.snapshot import NativeCalls
 from nuvec.observe.surveys import Surveys
 from nuvec.protocol import actions
@@ -39,7 +39,6 @@ class Driver:
     """Under the session's lock. Whatever it has called back later goes through `locked`."""
 
     def __init__(self, rank: Rank, engine: Engine, host: Host, locked: Locked) -> None:
-        self.delay = 0.0  # how late each collective and send starts; for `testing.delay`
         self.is_suspended = False  # it ignores events and ticks; for `testing.freeze`
         self.is_cut_off = False  # for `testing.cut`, which the kernel knows nothing of
         self.inboxes: dict[bytes, Inbox] = {}  # by topic
@@ -48,6 +47,7 @@ class Driver:
         self.surveys = Surveys(rank, engine, host, locked, self._catch_up)
         self._rank, self._engine, self._host, self._locked = rank, engine, host, locked
         self._actions = rank.outbox.actions
+        self._enqueue = engine.enqueue
         self._workers = Workers()
         self._abandoned: deque[Transfer] = deque()
         self._endings: dict[bytes, Future[None]] = {b"": _running_future()}  # per context
@@ -55,18 +55,29 @@ class Driver:
 
     # Collectives and sends
 
-    def start(self, transfer: Transfer, eager_limit: int | None) -> None:
+    def start(self, transfer: Transfer, eager_limit: int) -> None:
         """Hand one that the protocol has admitted to the engine."""
-        source = transfer.source
-        is_lazy = type(source) is Input
-        transfer.holds += is_lazy + bool(self.delay)
-        self._hand_over(transfer, eager_limit)
-        if is_lazy:
-            transfer.job = self._workers.submit(cast(Input, source).produce)
+        plan, source, delay = transfer.signature, transfer.source, self._rank.outbox.delay
+        transfer.holds += bool(delay)
+        try:
+            transfer.operation = self._enqueue(
+                plan.compiled,
+                transfer.serial,
+                transfer.topic,
+                _pack_number(transfer.number) + plan.call,
+                transfer.note,
+                eager_limit,
+                None if transfer.holds else (source, transfer.target),
+            )
+        except BaseException as error:  # It has taken its place, so the others would wait for it.
+            self.crash(error, f"in starting {transfer.describe()}")
+            raise
+        if type(source) is Input:
+            transfer.job = self._workers.submit(source.produce)
             transfer.job.add_done_callback(partial(self._locked, self._on_produced, transfer))
-        if self.delay:
-            transfer.communicator.postpone(transfer, self.delay)
-            self._host.call_later(self.delay, partial(self._locked, self._on_arrived, transfer))
+        if delay:
+            transfer.communicator.postpone(transfer, delay)
+            self._host.call_later(delay, partial(self._locked, self._on_arrived, transfer))
 
     def release_hold(self, transfer: Transfer) -> None:
         transfer.holds -= 1
@@ -102,23 +113,6 @@ class Driver:
         for child in communicator.children.values():
             self.sweep(child)
 
-    def _hand_over(self, transfer: Transfer, eager_limit: int | None) -> None:
-        plan = transfer.signature
-        call = _pack_number(transfer.number) + plan.call
-        try:
-            transfer.operation = self._engine.start(
-                plan.compiled,
-                transfer.serial,
-                transfer.topic,
-                call,
-                transfer.note,
-                UNLIMITED if eager_limit is None else eager_limit,
-                None if transfer.holds else (transfer.source, transfer.target),
-            )
-        except BaseException as error:  # It has taken its place, so the others would wait for it.
-            self.crash(error, f"in starting {transfer.describe()}")
-            raise
-
     def _on_done(self, transfer: Transfer) -> None:
         transfer.communicator.requests.on_finished(transfer)
         transfer.communicator.trimmer.review()
@@ -146,11 +140,16 @@ class Driver:
             inbox = self.inboxes[receive.topic] = Inbox(self._engine, self._waker_for)
         inbox.communicator, inbox.mailbox = receive.communicator, mailbox
         inbox.plan, inbox.is_tagged = receive.signature, receive.tag is not None
-        if len(mailbox.waiting) == 1 and not (inbox.slots or mailbox.end):
-            first: Operation | None = inbox.post()
-        else:
-            inbox.refresh()
-            first = inbox.slots[0].operation if inbox.slots else None
+        try:
+            if len(mailbox.waiting) == 1 and not (inbox.slots or mailbox.end):
+                first: Operation | None = inbox.post()
+            else:
+                inbox.refresh()
+                first = inbox.slots[0].operation if inbox.slots else None
+        except BaseException:
+            receive.communicator.on_abandoned(receive)
+            self.perform()
+            raise
         if receive in mailbox.waiting:
             receive.first = first
 

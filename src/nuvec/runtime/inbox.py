@@ -80,15 +80,11 @@ class Inbox:
         description, data = self.plan.call.decode(), None
         if description:
             data = np.empty(calls.read_description(description)[2], np.uint8)
-        operation = self._engine.start(
+        operation = self._engine.enqueue(
             self.plan.compiled, 0, self.mailbox.topic, b"", b"", UNLIMITED, (None, data)
         )
         self.slots.append(_Slot(operation, description, data))
         return operation
-
-    def adopt(self, operation: Operation) -> None:
-        """Take over a receive that the engine has started by itself."""
-        self.slots.append(_Slot(operation, "", None))
 
     def _report(self, slot: _Slot) -> None:
         operation, description, data = slot

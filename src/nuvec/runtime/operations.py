@@ -30,16 +30,16 @@ class CachedPlan:
 
 
 class Owner(Protocol):
-    """What a waiter needs of the session."""
+    """What a waiter needs of its `Queue`."""
 
-    forked: bool
-
-    def finish(self, transfer: Transfer) -> None: ...
+    @property
+    def session(self) -> Any: ...
+    def enqueue_further(self, part: Transfer, first: Transfer, timeout: float) -> None: ...
+    def finish(self, transfer: Transfer, /) -> None: ...
     def abandon(self, transfer: Transfer) -> Callable[[], None] | None: ...
     def claim(self, receive: Reception, waker: Waker | None) -> bool: ...
     def finish_receive(self, receive: Reception) -> Message: ...
     def cancel_receive(self, receive: Reception) -> None: ...
-    def put_back(self, communicator: Communicator, sender: int, message: Message) -> None: ...
 
 
 class Transfer(Request):
@@ -77,11 +77,12 @@ class Transfer(Request):
         self.fills_out = False
         self.must_yield = False
         self.then: Afterwards | None = None
-        self.holds = 0  # the reasons for which the engine may not have the arrays yet
+        # The reasons for which the engine may not have the arrays yet.
+        self.holds = 1 if type(source) is Input else 0
         self.job: concurrent.futures.Future[NDArray] | None = None  # produces the input
 
     def poll(self) -> bool:
-        return self.owner.forked or self.operation.poll()
+        return self.owner.session.forked or self.operation.poll()
 
     def arm(self, waker: Waker) -> bool:
         self.waker = waker
@@ -164,7 +165,7 @@ class Reception(Receive):
         self.message = None
         self.is_watched = False
         self.fills_out = False
-        self.must_yield = True
+        self.must_yield = False
         self.then: Afterwards | None = None
         self.first: Operation | None = None  # the engine's receive that has to end first
         self.waker: Waker | None = None
@@ -172,7 +173,7 @@ class Reception(Receive):
         self._make_result = make_result
 
     def poll(self) -> bool:
-        if self.owner.forked:
+        if self.owner.session.forked:
             return True
         first, self.first = self.first, None
         return (first is None or first.poll()) and self.owner.claim(self, None)

@@ -1,33 +1,35 @@
 """Runs the two steps of a split to their end, whatever the caller does: the others need them."""
 
-from collections.abc import Callable
+import math
 from concurrent.futures import Future
+from functools import partial
 
 from nuvec.protocol.communicator import Communicator
-from nuvec.protocol.rank import Rank
 from nuvec.protocol.split import Split
-from nuvec.runtime.driver import Driver
 from nuvec.runtime.operations import Transfer
+from nuvec.runtime.session import Session
+from nuvec.runtime.waiting.call import Pending
 
 
-class Splitting:
+def start_split(session: Session, gather: Transfer, confirm: Transfer) -> Pending[Communicator]:
+    """The `rest` of `gather`. `confirm` gets its input once the links are made, in bounded time."""
+    confirm.holds = 1
+    gather.owner.enqueue_further(confirm, gather, math.inf)
+    splitting = _Splitting(session, gather, confirm)
+    return Pending(splitting.outcome, partial(session.unless_forked, splitting.abandon))
+
+
+class _Splitting:
     """Under the session's lock. Both steps gather one row from each rank into their `target`."""
 
-    def __init__(
-        self,
-        rank: Rank,
-        driver: Driver,
-        now: Callable[[], float],
-        gather: Transfer,
-        confirm: Transfer,
-    ) -> None:
+    def __init__(self, session: Session, gather: Transfer, confirm: Transfer) -> None:
         self.outcome: Future[Communicator] = Future()
-        self._rank, self._driver, self._now = rank, driver, now
+        self._rank, self._driver, self._now = session.rank, session.driver, session.host.now
         self._gather, self._confirm, self._parent = gather, confirm, gather.communicator
         self._split = Split(self._parent, gather, confirm)
         self._is_wanted = True
-        rank.on_split(self._split)
-        driver.when_done(gather, self._on_gathered)
+        self._rank.on_split(self._split)
+        self._driver.when_done(gather, self._on_gathered)
 
     def abandon(self) -> None:
         """Nobody here will have the new group, so the others see this rank leave it."""

@@ -40,7 +40,7 @@ class Executor:
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], NDArray]:
         return partial(np.empty, shape, dtype)
 
-    def start(
+    def enqueue(
         self,
         program: Program,
         serial: int,

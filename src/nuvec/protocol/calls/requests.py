@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Protocol, TypeAlias
 
+import msgspec
+
 from nuvec.wire.notices import Cause
 
 Tag: TypeAlias = str | int
@@ -43,7 +45,7 @@ class Request:
     serial: int  # rises with each request of this rank
     started: float
 
-    is_further_step = False  # of a call whose first step speaks for it in logs and errors
+    is_further_part = False  # of a call whose first step speaks for it in logs and errors
 
     def describe(self) -> str:
         return describe(self.signature, self.tag, self.number, self.position, self.peer)
@@ -53,7 +55,7 @@ class Request:
         return {}
 
 
-class Block:
+class Block(msgspec.Struct, eq=False):
     """A run of one tag's calls that is aborted as a whole.
 
     Blocks of one tag that are open at once on a rank count as one. Calls that are made in no block
@@ -63,25 +65,24 @@ class Block:
                     └──▶ aborted (`cause`), unsettled ──▶ settled ──▶ forgotten
     """
 
-    # Most of these never change, and a default costs nothing to set.
-    depth = 1  # entries less exits; a plain one "exits" when its error is raised
-    placed = False  # whether its positions are known yet
-    start = end = 0  # the positions of its collectives
-    index = 0  # how many blocks with no collective came just before it
-    balance = 0  # messages sent, less messages received
-    follows_plain = False  # messages in no block came just before it
+    plain: bool
+    first_serial: int
+    last_serial: int
+    # Unfinished, or sent and not yet received.
+    requests: dict[Request, None] = msgspec.field(default_factory=dict)
+    depth: int = 1  # entries less exits; a plain one "exits" when its error is raised
+    placed: bool = False  # whether its positions are known yet
+    start: int = 0  # the positions of its collectives
+    end: int = 0
+    index: int = 0  # how many blocks with no collective came just before it
+    balance: int = 0  # messages sent, less messages received
+    follows_plain: bool = False  # messages in no block came just before it
     cause: Cause | None = None  # why it was aborted
     culprit: tuple[int, Cause] | None = None  # see `Span`
-    met_abort = False  # it is plain, and is this rank's part in the abort that ended it
-    was_open = False  # when it was aborted
-    trailing = False  # `spans.is_trailing`, as it was when the abort ended its calls
-    unsettled = False  # aborted, and the ranks have yet to agree on that
-
-    def __init__(self, plain: bool, serial: int) -> None:
-        """`serial` is the last one that this rank has used."""
-        self.plain = plain
-        self.first_serial, self.last_serial = serial + 1, serial
-        self.requests: dict[Request, None] = {}  # unfinished, or sent and not yet received
+    met_abort: bool = False  # it is plain, and is this rank's part in the abort that ended it
+    was_open: bool = False  # when it was aborted
+    trailing: bool = False  # `spans.is_trailing`, as it was when the abort ended its calls
+    unsettled: bool = False  # aborted, and the ranks have yet to agree on that
 
     def cause_at(self, position: int) -> Cause | None:
         """What its collective at `position` raises."""

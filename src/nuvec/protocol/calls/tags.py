@@ -9,6 +9,8 @@
    trimmed away, as `trimming.py` explains.
 5. No trim removes an index that differs from rank 0's, or a count of refused calls. Those take a
    few bytes each, up to the bound in `tag_map.py`.
+6. The tags that were named last are *in use*. They stay busy until `retire`, so that a call need
+   not look one up by its hash, nor tidy it away afterwards.
 """
 
 from collections.abc import Iterator
@@ -18,10 +20,13 @@ from nuvec.protocol.calls.requests import ALL, Block, Tag
 from nuvec.protocol.calls.tag_map import TagMap
 from nuvec.wire import frames
 
+MOST_IN_USE = 128
+
 
 class TagState:
     __slots__ = (
-        "aborting", "block", "blocks", "count", "id", "index_origins", "mailboxes", "number",
+        "aborting", "block", "blocks", "count", "id", "index_origins", "is_in_use",
+        "mailboxes", "number",
         "origin", "paused", "placed", "topic",
     )  # fmt: skip
 
@@ -40,6 +45,7 @@ class TagState:
         self.mailboxes: dict[int, Mailbox] = {}  # by sender
         self.aborting = False  # an `Abort` is at work on it
         self.paused = False
+        self.is_in_use = False
 
     @property
     def index(self) -> int:
@@ -52,7 +58,7 @@ class TagState:
         return self.index - self.index_origins.get(self.count, 0)
 
     def begin_block(self, plain: bool, serial: int) -> Block:
-        last, block = self.block, Block(plain, serial)
+        last, block = self.block, Block(plain, serial + 1, serial)
         self.block = block
         self.blocks[block] = None
         if last:
@@ -81,6 +87,7 @@ class TagTable:
         self._context = context
         self.untagged = TagState(frames.tag_id(context, None))
         self.busy = {self.untagged.id: self.untagged}
+        self.in_use: dict[Tag, TagState] = {}
         self.idle: dict[bytes, TagState] = {}  # with a count that is still to be trimmed
         self.indices = TagMap()  # of the tags with only that left
         self._refusals = TagMap()
@@ -92,10 +99,25 @@ class TagTable:
         return self.busy.get(tag_id) or self.idle.get(tag_id)
 
     def open(self, tag: Tag | None) -> TagState:
-        """Follow with `tidy`, unless something is left in flight under the tag."""
-        return self.untagged if tag is None else self.open_id(frames.tag_id(self._context, tag))
+        if tag is None:
+            return self.untagged
+        state = self.in_use.get(tag)
+        if state is None:
+            if len(self.in_use) >= MOST_IN_USE:
+                self.retire()
+            state = self.in_use[tag] = self.open_id(frames.tag_id(self._context, tag))
+            state.is_in_use = True
+        return state
+
+    def retire(self) -> None:
+        """No tag is in use any more."""
+        for state in self.in_use.values():
+            state.is_in_use = False
+            self.tidy(state)
+        self.in_use.clear()
 
     def open_id(self, tag_id: bytes) -> TagState:
+        """Follow with `tidy`, unless something is left in flight under the tag."""
         state = self.busy.get(tag_id)
         if state is None:
             state = self.idle.pop(tag_id, None)
@@ -110,7 +132,7 @@ class TagTable:
 
     def tidy(self, state: TagState) -> None:
         block = state.block
-        if state.aborting or state.mailboxes or state is self.untagged:
+        if state.is_in_use or state.aborting or state.mailboxes or state is self.untagged:
             return
         if block and (block.requests or (block.depth and not block.plain)):
             return

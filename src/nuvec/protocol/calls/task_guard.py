@@ -14,6 +14,8 @@ from nuvec.protocol.calls.requests import Request
 
 
 class TaskGuard:
+    __slots__ = "awaited", "cancels", "cancels_of", "is_off", "owner_id", "yield_at"
+
     def __init__(self, cancels_of: Callable[[object], int]) -> None:
         """`cancels_of` says how often a task has been asked to cancel."""
         self.awaited: dict[Request, object] = {}  # each with the task that made it
@@ -21,6 +23,8 @@ class TaskGuard:
         self.cancels_of = cancels_of
         self.cancels = 0  # at its latest call
         self.is_off = False
+        # Calls that never sleep would keep the loop to themselves, so one yields from this time on.
+        self.yield_at = 0.0
 
     def admit(self, request: Request, task: object) -> Request | None:
         """Returns the request that this one overlaps, if any."""

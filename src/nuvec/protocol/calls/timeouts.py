@@ -34,7 +34,7 @@ class Timeouts:
                 self._outbox.add(Log(logging.WARNING, _jam(communicator, send, used)))
             for request in list(communicator.requests.transfers.values()):
                 is_new = self._checked_at < request.started + self._patience <= now
-                is_new = is_new and not request.is_further_step
+                is_new = is_new and not request.is_further_part
                 if is_new and not communicator.requests.deadlines.is_surveyed(request):
                     self.on_due(communicator, request, False, now)
         self._checked_at = now

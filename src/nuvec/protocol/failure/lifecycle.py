@@ -40,6 +40,8 @@ class Phase(enum.Enum):
 
 
 class Lifecycle:
+    __slots__ = "__dict__", "error"  # The native queue reads slots.
+
     def __init__(
         self,
         outbox: Outbox,

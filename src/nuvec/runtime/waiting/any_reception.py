@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-from nuvec.protocol.calls.requests import Block, Tag
 from nuvec.protocol.calls.wildcard import Wildcard
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.operations import Reception
 from nuvec.runtime.session import Session
-from nuvec.runtime.waiting.call import Defaults
+from nuvec.runtime.waiting.call import Defaults, Waitable
 from nuvec.runtime.waiting.waiters import Waker
 
 
@@ -20,11 +19,11 @@ class AnyReception(Defaults):
         session: Session,
         communicator: Communicator,
         make_receives: Callable[[], list[Reception]],
-        arguments: tuple[Tag | None, Block | None, float],
+        enqueue: Callable[[Reception], Waitable[Any]],
     ) -> None:
-        """`make_receives` gives one per other rank, and `arguments` are `start_receive`'s."""
+        """`make_receives` gives one per other rank."""
         self._session, self._communicator = session, communicator
-        self._make_receives, self._arguments = make_receives, arguments
+        self._make_receives, self._enqueue = make_receives, enqueue
         self._receives: list[Reception] = []
         session.do(self._start)
         self.must_yield = self._receives[0].must_yield
@@ -46,8 +45,7 @@ class AnyReception(Defaults):
         self._receives = self._make_receives()
         self._wildcard = wildcard = Wildcard(self._communicator, self._receives)
         for receive in self._receives:
-            started = self._session.start_receive(self._communicator, receive, *self._arguments)
-            if started is not receive:  # Whatever refuses one refuses the first.
+            if self._enqueue(receive) is not receive:  # Whatever refuses one refuses the first.
                 wildcard.chosen = receive
                 return
             self._session.driver.collect(receive.topic)
@@ -65,4 +63,4 @@ class AnyReception(Defaults):
             driver.collect(receive.topic)
         driver.perform()
         chosen = cast(Reception | None, wildcard.chosen)
-        return chosen is not None and self._session.claim(chosen, waker)
+        return chosen is not None and chosen.owner.claim(chosen, waker)

@@ -53,10 +53,11 @@ class _Closed(GeneratorExit):
 
 
 @ctrl_c.leads_in
-def _steps(waitable: Waitable[Any]) -> Generator[Any, Any, Any]:
-    is_awaited, inner = False, None
+def _waiting(box: list[Waitable[Any]]) -> Generator[Any, Any, Any]:
+    waitable, is_awaited, inner = box[0], False, None
     try:
         yield  # Call runs this far at once, so that whatever ends it lands inside the `try`.
+        box.clear()  # A task that has ended keeps its `Call`, and must not keep the arrays.
         is_awaited = True
         if ctrl_c.can_come():
             inner = Call(waitable)
@@ -67,6 +68,7 @@ def _steps(waitable: Waitable[Any]) -> Generator[Any, Any, Any]:
             yield from waiters.sleep(waitable.arm)
     except BaseException as error:
         try:
+            box.clear()
             if inner:
                 inner.close()
             elif isinstance(error, GeneratorExit | KeyboardInterrupt) or not waiters.can_suspend():
@@ -123,45 +125,46 @@ def _off_the_loop(work: Callable[[], None]) -> Generator[Any, Any, None]:
 
 
 class Call(Coroutine[Any, Any, T]):
-    __slots__ = ("_steps", "_taken")
+    __slots__ = ("_box", "_taken", "_waiting")
 
     def __init__(self, waitable: Waitable[T]) -> None:
-        self._steps: Any = _steps(waitable)
+        self._box = [waitable]
+        self._waiting: Any = _waiting(self._box)
         self._taken = False
-        next(self._steps)
+        next(self._waiting)
 
     @ctrl_c.leads_in
     def __await__(self) -> Generator[Any, Any, T]:
-        steps = self._steps
-        if self._taken or steps.gi_yieldfrom or not steps.gi_suspended:
+        waiting = self._waiting
+        if self._taken or waiting.gi_yieldfrom or not waiting.gi_suspended:
             raise RuntimeError("this call has been awaited already")
         self._taken = True
-        return steps  # type: ignore[no-any-return]
+        return waiting  # type: ignore[no-any-return]
 
     # The generator's own methods, since Ctrl-C could stop one of ours before it had passed it on.
-    send: Any = property(attrgetter("_steps.send"))
-    throw: Any = property(attrgetter("_steps.throw"))
+    send: Any = property(attrgetter("_waiting.send"))
+    throw: Any = property(attrgetter("_waiting.throw"))
 
     @ctrl_c.protected
     def close(self) -> None:
         try:
-            self._steps.throw(_Closed)
+            self._waiting.throw(_Closed)
         except GeneratorExit:
-            self._steps.close()
+            self._waiting.close()
 
     # anyio and trio look at these, as at a native coroutine's.
 
     @property
     def cr_frame(self) -> FrameType | None:
-        return self._steps.gi_frame  # type: ignore[no-any-return]
+        return self._waiting.gi_frame  # type: ignore[no-any-return]
 
     @property
     def cr_running(self) -> bool:
-        return bool(self._steps.gi_running)
+        return bool(self._waiting.gi_running)
 
     @property
     def cr_suspended(self) -> bool:
-        return bool(self._steps.gi_suspended)
+        return bool(self._waiting.gi_suspended)
 
 
 def starts_call(function: F) -> F:
@@ -176,9 +179,8 @@ def is_call(method: Callable[..., Any]) -> bool:
 
 def waitable_of(call: Coroutine[Any, Any, T]) -> Waitable[T]:
     """What a `Call` that nobody has awaited yet waits for. Watching that does not end the call."""
-    assert isinstance(call, Call) and call.cr_frame is not None
-    # Not an attribute, which would keep the arrays alive for as long as a finished task.
-    return call.cr_frame.f_locals["waitable"]  # type: ignore[no-any-return]
+    assert isinstance(call, Call)
+    return call._box[0]
 
 
 @ctrl_c.protected
@@ -189,16 +191,16 @@ def wait(call: Coroutine[Any, Any, T]) -> T:
     `init_backend` and both `init_with`; anything else is a `TypeError`. It raises what the await
     would, and Ctrl-C counts as a cancel. On a thread whose loop is running, it blocks that loop.
     """
-    steps: Any = call
+    waiting: Any = call
     if type(call) is Call:
-        steps = call.__await__()
+        waiting = call.__await__()
     elif not (isinstance(call, CoroutineType) and is_marked(call.cr_code)):
         raise TypeError(_not_a_call(call))
     elif call.cr_suspended:
         raise RuntimeError("this call has been awaited already")
     blocked, this_thread.blocks = this_thread.blocks, True
     try:
-        steps.send(None)
+        waiting.send(None)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     finally:

@@ -1,41 +1,42 @@
-"""A call that the native engine makes alone must behave as any other."""
+"""The native queue must do for a good call exactly what the Python one does."""
 
 import asyncio
+import contextlib
+import copy
 import gc
 import random
 import weakref
-from collections import Counter
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from nuvec import ConcurrencyError, MismatchError, PeerLostError, testing, wait
+from nuvec.api.group import scope_of
+from nuvec.api.internal import leave_out_of_stats
 from nuvec.config import thresholds
 from nuvec.protocol.calls.flow_control import WINDOW
+from nuvec.protocol.calls.requests import describe
+from nuvec.protocol.calls.tags import TagTable
+from nuvec.protocol.rank import Rank
+from nuvec.runtime import queue
+from nuvec.runtime.operations import Transfer
+from nuvec.runtime.queue import Queue
 from nuvec.runtime.waiting.call import waitable_of
-from tests.support.clusters import JACCL_MESH, NATIVE, running
+from tests.support.clusters import NATIVE, running
 from tests.support.internals import communicator_of
 
 X = np.arange(6, dtype=np.float32)
-
-
-def is_fast(call):
-    return type(waitable_of(call)).__name__ == "FastCall"
 
 
 async def results_of(calls):
     return [await call for call in calls]
 
 
-async def started_fast(ranks, start):
-    """Repeat a call until rank 0 makes it on the fast path. Only that rank has then started."""
-    for _ in range(200):
-        first = start(ranks[0])
-        if is_fast(first):
-            return first
-        await results_of([first, *map(start, ranks[1:])])
-    pytest.fail("the fast path never opened")
+async def repeated(ranks, start):
+    """Make a call, and start it again on rank 0 alone, where it is then a good one."""
+    await results_of(list(map(start, ranks)))
+    return start(ranks[0])
 
 
 def in_place(method):
@@ -88,16 +89,14 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-async def test_a_repeated_call_is_fast_and_right_whether_or_not_the_path_closes_under_it(name):
+async def test_a_repeated_call_is_right_though_the_protocol_looks_at_it_meanwhile(name):
     start, expected = CALLS[name]
     async with running(NATIVE, 2) as ranks:
-        for closes in (False, True):
-            first = await started_fast(ranks, start)
-            if closes:
-                ranks[0].stats()
-            for result, wanted in zip(
-                await results_of([first, start(ranks[1])]), expected, strict=True
-            ):
+        for is_looked_at in (False, True):
+            calls = [await repeated(ranks, start), start(ranks[1])]
+            if is_looked_at:
+                await ranks[0].status()
+            for result, wanted in zip(await results_of(calls), expected, strict=True):
                 assert result is None if wanted is None else np.array_equal(result, wanted)
 
 
@@ -109,32 +108,71 @@ async def test_the_last_rank_can_repeat_a_broadcast_in_place(size):
     async with running(NATIVE, 2) as ranks:
         groups = await ranks.each(lambda group: group.split(group.rank // size))
         root, *others = groups[:size][::-1]
-        calls = [await started_fast([root, *others], start), *map(start, others)]
+        calls = [await repeated([root, *others], start), *map(start, others)]
         assert np.array_equal(await results_of(calls), [X + size - 1] * size)
 
 
-@pytest.mark.parametrize("transport", [NATIVE, JACCL_MESH], ids=str)
-async def test_a_seeded_mix_of_fast_and_other_calls_is_paired_and_counted(transport):
-    choose, counts, fast = random.Random(7), Counter(), 0
-    async with running(transport, 3) as ranks:
-        for step in range(600):
+def state_of(group):
+    """All that a good call changes, but for times."""
+    ours = communicator_of(group)
+
+    def shown(requests):
+        return [(each.describe(), each.serial, each.position, each.timeout) for each in requests]
+
+    def tag(state):
+        block = state.block
+        seen = block and (block.start, block.end, block.last_serial, block.balance)
+        return state.count, state.number, seen, block and shown(block.requests)
+
+    return copy.deepcopy(
+        [
+            shown(ours.requests.transfers.values()),
+            shown(ours.requests.window.unclaimed.values()),
+            shown(ours.guard.awaited),
+            list(ours.requests.deadlines.watched),
+            {state.id: tag(state) for state in ours.tags},
+            [describe(*call) for call in ours.life.recent],
+            [arrival[:2] for arrival in ours.arrivals],
+            {name: (totals.count, totals.bytes) for name, totals in ours.totals.items()},
+        ]
+    )
+
+
+async def states_in_a_seeded_mix(seed):
+    choose, states = random.Random(seed), []
+    async with running(NATIVE, 2) as ranks, contextlib.AsyncExitStack() as blocks:
+        for group in ranks:
+            leave_out_of_stats(group, "uncounted")
+        views = [blocks.enter_context(group.tagged("block")) for group in ranks]
+        for number in range(300):
             name = choose.choice(["all_sum", "all_sum", "broadcast", "send"])
-            x = np.full(choose.choice([1, 5]), step)
-            options = choose.choice([{}] * 6 + [{"tag": "t"}, {"timeout": 20}])
+            x, groups = np.full(choose.choice([1, 5]), number), choose.choice([ranks, ranks, views])
+            tag = None if groups is views else choose.choice([None, None, "t", 7, "uncounted"])
+            options = {"tag": tag, "timeout": choose.choice([None, 100])}
             if name == "send":
-                calls = [ranks[0].send(x, 1, **options), ranks[1].recv_like(x, 0, **options)]
+                calls = [groups[0].send(x, 1, **options), groups[1].recv_like(x, 0, **options)]
                 expected = [None, x]
             else:
-                calls = [getattr(group, name)(x, **options) for group in ranks]
-                expected = [3 * x if name == "all_sum" else x] * 3
-            fast += sum(map(is_fast, calls))
-            counts[name] += 1
-            if choose.random() < 0.1:
-                choose.choice(ranks).stats()
+                calls = [getattr(group, name)(x, **options) for group in groups]
+                expected = [2 * x if name == "all_sum" else x] * 2
+            states.append(state_of(ranks[0]))
             np.testing.assert_equal(await results_of(calls), expected)
-        totals = ranks[0].stats()["operations"]
-    assert {name: totals[name]["count"] for name in counts} == counts
-    assert fast > 100
+            states.append(state_of(ranks[0]))
+    return states
+
+
+async def test_both_queues_leave_the_protocol_in_the_same_state_after_every_step(monkeypatch):
+    # A sweep would come at other moments in each run.
+    monkeypatch.setattr(Rank, "needs_sweep", lambda rank, now: bool(rank.root.life.stopped))
+    monkeypatch.setattr(TagTable, "retire", lambda table: None)
+    in_python = []
+    for name in ("enqueue", "finish"):
+        own = getattr(Queue, name)
+        monkeypatch.setattr(Queue, name, lambda *all, own=own: in_python.append(1) or own(*all))
+    native, passed_on = await states_in_a_seeded_mix(7), len(in_python)
+    monkeypatch.setattr(queue, "NativeEngine", bool)  # which no engine is
+    assert await states_in_a_seeded_mix(7) == native
+    assert 0 < 8 * passed_on < len(in_python) - passed_on
 
 
 async def test_a_cancelled_sum_goes_on_with_a_copy_and_leaves_its_array_alone():
@@ -145,7 +183,7 @@ async def test_a_cancelled_sum_goes_on_with_a_copy_and_leaves_its_array_alone():
             arrays.append(x := X.copy())
             return group.all_sum(x, out=x)
 
-        first = await started_fast(ranks, start)
+        first = await repeated(ranks, start)
         with pytest.raises(asyncio.CancelledError):
             first.throw(asyncio.CancelledError())
         arrays[-1][:] = -1
@@ -156,7 +194,7 @@ async def test_a_cancelled_sum_goes_on_with_a_copy_and_leaves_its_array_alone():
 
 async def test_a_cancelled_receive_leaves_its_message_to_the_next():
     async with running(NATIVE, 2) as ranks:
-        first = await started_fast(ranks, CALLS["recv_like"][0])
+        first = await repeated(ranks, CALLS["recv_like"][0])
         await ranks[1].send(X + 1, 0)
         while not waitable_of(first).poll():
             pass
@@ -176,7 +214,7 @@ async def test_a_cancelled_receive_leaves_its_message_to_the_next():
 )
 async def test_ranks_that_disagree_both_raise(name, other):
     async with running(NATIVE, 2) as ranks:
-        for call in [await started_fast(ranks, CALLS[name][0]), other(ranks[1])]:
+        for call in [await repeated(ranks, CALLS[name][0]), other(ranks[1])]:
             with pytest.raises(MismatchError):
                 await call
 
@@ -186,7 +224,7 @@ async def test_ranks_that_disagree_both_raise(name, other):
 )
 async def test_a_message_of_another_kind_is_refused(send):
     async with running(NATIVE, 2) as ranks:
-        first = await started_fast(ranks, CALLS["recv_like"][0])
+        first = await repeated(ranks, CALLS["recv_like"][0])
         await send(ranks[1])
         with pytest.raises(MismatchError):
             await first
@@ -194,7 +232,7 @@ async def test_a_message_of_another_kind_is_refused(send):
 
 async def test_a_refused_call_uses_up_its_number():
     async with running(NATIVE, 2) as ranks:
-        await results_of([await started_fast(ranks, sum_x), sum_x(ranks[1])])
+        await results_of([await repeated(ranks, sum_x), sum_x(ranks[1])])
         with pytest.raises(TypeError):
             ranks[0].all_sum("text")
         for call in list(map(sum_x, ranks)):
@@ -205,12 +243,12 @@ async def test_a_refused_call_uses_up_its_number():
 async def test_arrays_that_only_look_like_the_last_are_checked():
     async with running(NATIVE, 2) as ranks:
         strided = np.arange(12, dtype=np.float32)[::2]
-        await results_of([await started_fast(ranks, sum_x), sum_x(ranks[1])])
+        await results_of([await repeated(ranks, sum_x), sum_x(ranks[1])])
         results = await results_of([group.all_sum(strided) for group in ranks])
         assert np.array_equal(results, [2 * strided] * 2)
 
         start = in_place("all_sum")
-        await results_of([await started_fast(ranks, start), start(ranks[1])])
+        await results_of([await repeated(ranks, start), start(ranks[1])])
         frozen = np.frombuffer(X.tobytes(), X.dtype)
         with pytest.raises(ValueError, match="read-only"):
             ranks[0].all_sum(frozen, out=frozen)
@@ -230,7 +268,7 @@ async def test_arrays_that_only_look_like_the_last_are_checked():
 async def test_parts_that_only_look_like_the_last_are_scattered_as_they_are(parts):
     start = scatter_from(0, [X[:3], X[3:]])
     async with running(NATIVE, 2) as ranks:
-        await results_of([await started_fast(ranks, start), start(ranks[1])])
+        await results_of([await repeated(ranks, start), start(ranks[1])])
         for _ in range(5):
             results = await results_of(list(map(scatter_from(0, parts), ranks)))
             for result, part in zip(results, parts, strict=True):
@@ -242,7 +280,7 @@ async def test_a_call_from_another_task_overlaps_it():
         await sum_x(group)
 
     async with running(NATIVE, 2) as ranks:
-        first = await started_fast(ranks, sum_x)
+        first = await repeated(ranks, sum_x)
         with pytest.raises(ConcurrencyError):
             await asyncio.create_task(intrude(ranks[0]))
         with pytest.raises(ConcurrencyError):
@@ -252,7 +290,7 @@ async def test_a_call_from_another_task_overlaps_it():
 @pytest.mark.parametrize("name", ["all_sum", "recv_like", "scatter", "scatter, from another"])
 async def test_a_lost_rank_is_named(name):
     async with running(NATIVE, 2) as ranks:
-        first = await started_fast(ranks, CALLS[name][0])
+        first = await repeated(ranks, CALLS[name][0])
         testing.kill(ranks[1])
         with pytest.raises(PeerLostError, match="rank 1"):
             await first
@@ -261,7 +299,7 @@ async def test_a_lost_rank_is_named(name):
 async def test_it_times_out():
     async with running(NATIVE, 2, op_timeout=1) as ranks:
         with pytest.raises(TimeoutError, match="rank 1"):
-            await (await started_fast(ranks, sum_x))
+            await (await repeated(ranks, sum_x))
 
 
 async def test_messages_get_credit_past_the_window_and_keep_no_array():
@@ -290,43 +328,20 @@ async def test_threads_that_block_and_look_at_once():
         assert ranks[0].stats()["operations"]["all_sum"]["count"] == 300
 
 
-async def test_a_fast_call_gives_the_loop_a_turn_when_one_is_due(monkeypatch):
+async def test_a_good_call_gives_the_loop_a_turn_when_one_is_due(monkeypatch):
     monkeypatch.setattr(thresholds, "YIELD_SECONDS", 0)
     async with running(NATIVE, 2) as ranks:
         start = in_place("all_sum")
-        call = await started_fast(ranks, start)
+        call = await repeated(ranks, start)
         assert waitable_of(call).must_yield
         await results_of([call, start(ranks[1])])
 
 
-async def with_allocator(ranks, start, allocate):
-    """Leave the path open, with a recipe that calls `allocate` while its call is being started."""
-    await results_of([await started_fast(ranks, start), start(ranks[1])])
-    recipes = communicator_of(ranks[0]).recipes.by_key
-    recipes.update({key: each._replace(allocate=allocate) for key, each in recipes.items()})
-
-
-async def test_a_call_with_no_memory_for_its_result_is_left_to_the_ordinary_path():
-    """If that refuses it too, it uses up its number, so the next is not taken for it."""
-
-    def fail():
-        raise MemoryError
-
+async def test_a_call_that_cannot_start_once_it_has_its_number_fails_the_group():
     async with running(NATIVE, 2) as ranks:
-        await with_allocator(ranks, sum_x, fail)
-        assert np.array_equal(await results_of(list(map(sum_x, ranks))), [2 * X] * 2)
-
-
-async def test_a_recipe_is_not_used_if_the_path_has_closed_and_opened_since_it_was_found():
-    """Another thread may do that."""
-
-    def reopen():
-        wait(ranks[0].send(X, 1, timeout=20))
-        return np.empty_like(X)
-
-    async with running(NATIVE, 2) as ranks:
-        await with_allocator(ranks, sum_x, reopen)
-        calls = list(map(sum_x, ranks))
-        was_fast = is_fast(calls[0])
-        assert np.array_equal(await results_of(calls), [2 * X] * 2)
-        assert not was_fast
+        await results_of([await repeated(ranks, sum_x), sum_x(ranks[1])])
+        (plan,) = scope_of(ranks[0]).plans.arrays.values()
+        with pytest.raises(ValueError, match="too small"):
+            scope_of(ranks[0]).enqueue(Transfer(plan, X[:1], X.copy(), X.nbytes), None, None)
+        with pytest.raises(PeerLostError, match="too small"):
+            await sum_x(ranks[1])
