@@ -136,14 +136,14 @@ class Communicator:
 
     def start_receive(
         self, receive: Receive, tag: Tag | None, view: Block | None, now: float
-    ) -> Mailbox | None:
+    ) -> None:
         state, sender = self._begin(receive, tag, view, now), receive.peer
         receive.topic = frames.message_topic(state.id, self.members[sender], self._job.rank)
         if receive.block and not receive.cause:
             self.tagging.add(state, receive.block, receive)
         if receive.cause:
-            return None
-        mailbox = self._mailbox(state, receive)
+            return
+        mailbox = receive.mailbox = self._mailbox(state, receive)
         if sender in self.departures.drained:
             mailbox.end = self.departures.causes.get(sender)
         elif receive.expected != ANYTHING or self.departures.have_cut_the_ring:
@@ -151,7 +151,6 @@ class Communicator:
         mailbox.add(receive)
         if receive.timeout < math.inf:
             self.requests.deadlines.set(receive, now + receive.timeout)
-        return mailbox
 
     def skip(self, tag: Tag | None, view: Block | None) -> None:
         """A collective was refused for its arguments."""

@@ -15,7 +15,6 @@ from nuvec.engines.base import Engine, EventKind, Operation
 from nuvec.observe.snapshot import NativeCalls
 from nuvec.observe.surveys import Surveys
 from nuvec.protocol import actions
-from nuvec.protocol.calls.matching import Mailbox
 from nuvec.protocol.calls.requests import Request
 from nuvec.protocol.communicator import Communicator
 from nuvec.protocol.failure import causes
@@ -134,8 +133,8 @@ class Driver:
 
     # Receives
 
-    def listen(self, receive: Reception, mailbox: Mailbox) -> None:
-        inbox = self.inboxes.get(receive.topic)
+    def listen(self, receive: Reception) -> None:
+        inbox, mailbox = self.inboxes.get(receive.topic), receive.mailbox
         if inbox is None:
             inbox = self.inboxes[receive.topic] = Inbox(self._engine, self._waker_for)
         inbox.communicator, inbox.mailbox = receive.communicator, mailbox

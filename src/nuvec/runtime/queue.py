@@ -58,21 +58,20 @@ class Queue:
                 session.catch_up()
             now = self._now()
             if isinstance(request, Reception):
-                if mailbox := communicator.start_receive(request, tag, view, now):
-                    driver.listen(request, mailbox)
+                communicator.start_receive(request, tag, view, now)
             elif request.peer != ALL:
-                fits = communicator.start_send(request, tag, view, now)
-                if not request.cause:
-                    driver.start(request, UNLIMITED if fits else 0)
+                limit = UNLIMITED if communicator.start_send(request, tag, view, now) else 0
             else:
-                task = tag is not None or current_task()
+                task, limit = tag is not None or current_task(), communicator.eager_limit
                 if tag is None and id(task) != guard.owner_id:
                     guard.yield_at = 0.0  # Ready tasks get a turn, so that no overlap slips by.
                 communicator.start_collective(request, tag, view, task, now)
-                if not request.cause:
-                    driver.start(request, communicator.eager_limit)
             if request.cause:
                 return Refusal(session.do(communicator.error_for, request))
+            if isinstance(request, Reception):
+                driver.listen(request)
+            else:
+                driver.start(request, limit)
             if now >= guard.yield_at:
                 request.must_yield, guard.yield_at = True, now + thresholds.YIELD_SECONDS
             if self._actions:

@@ -26,9 +26,10 @@ class Message(NamedTuple):
 
 
 class Receive(Request):
-    __slots__ = ("arrival", "expected", "is_watched", "message")
+    __slots__ = ("arrival", "expected", "is_watched", "mailbox", "message")
 
     expected: str | None  # a description, or `None` for any array
+    mailbox: "Mailbox"  # once it has started
     message: Message | None  # once it is claimed
     is_watched: bool  # somebody has to be told when a message is there for it
     arrival: int  # of the first message that was there for it
