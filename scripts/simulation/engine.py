@@ -172,6 +172,7 @@ class Engine:
         self.world, self.rank, self.pace = world, rank, world.pace()
         self.is_running = True
         self.links: dict[int, Link] = {}
+        self.menders: dict[int, Any] = {}
         self.topics: dict[bytes, deque[Operation]] = {}
         self.unexpected: dict[bytes, list[Frame]] = {}
         self.paused: set[bytes] = set()
@@ -300,7 +301,7 @@ class Engine:
             link.lost = True
             self.heartbeat.report(peer, reason)
         elif self.is_running and not on_data and not link.connection.received_bye:
-            self.heartbeat.lose(link.connection, reason)
+            self.heartbeat.end(link.connection, reason, "", by_peer=True)
 
     def on_control(self, peer: int, data: bytes) -> None:
         if self.is_running:

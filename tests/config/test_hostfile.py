@@ -113,7 +113,7 @@ def test_the_launchers_file_counts_ports_over_ranks_then_addresses():
     [
         ([[]], "rank 0 has no address"),
         ([["a:1"], []], "rank 1 has no address"),
-        ([["a:1", "a:2"], ["b:1"]], "rank 0 has 2 and rank 1 has 1"),
+        ([["a:1"], [f"b:{port}" for port in range(1, 66)]], "rank 1 has 65 addresses"),
         ([["a:1"], ["b"]], "rank 1: 'b' has no port"),
         ([["a:1", "a:70000"]], "rank 0, address 2: 'a:70000' has an impossible port"),
         ([["a:1"], ["b:1"], [" A:1"]], "a:1 is given twice, for rank 0 and rank 2"),

@@ -49,7 +49,7 @@ async def test_three_ranks_use_both_of_their_wires(sum_over, ports):
             await stack.enter_async_context(proxy)
         assert await sum_over(files) == [True] * 3
     for proxy in proxies:
-        assert sum(map(len, proxy.sent + proxy.returned)) > X.nbytes / 4
+        assert sum(map(len, proxy.sent + proxy.returned)) > X.nbytes / 100  # by its speed
 
 
 @on_service_loop

@@ -107,22 +107,22 @@ async def _join_through(detour, job):
 
 
 @pytest.mark.parametrize("size", [3, 4, 6])
-async def test_a_reset_link_gives_every_rank_both_its_ends(start, engine, size):
+async def test_a_link_that_stays_reset_gives_every_rank_both_its_ends(start, engine, size):
     job = await start([engine] * size, formed=False)
     async with Detour(job.hosts, 1) as detour:
         await _join_through(detour, job)
         await job.run(sum_for_ever, 1024)
-        detour.reset()
+        detour.reset(for_good=True)
         by = time.monotonic() + SOON
         assert_lost(await job.failures(), (1, 2), by)
 
 
-async def test_of_two_ranks_each_takes_a_reset_link_for_the_others_death(start, engine):
+async def test_of_two_ranks_each_takes_such_a_link_for_the_others_death(start, engine):
     job = await start([engine] * 2, formed=False)
     async with Detour(job.hosts, 0) as detour:
         await _join_through(detour, job)
         job.start(raise_once_failed)
-        detour.reset()
+        detour.reset(for_good=True)
         assert [error.ranks for error in await job.failures()] == [(1,), (0,)]
 
 

@@ -110,4 +110,4 @@ async def test_stats_are_plain_data_about_calls_and_links(start, engine):
     counts = {name: (totals["count"], totals["bytes"]) for name, totals in operations.items()}
     assert counts == {"barrier": (2, 0), "all_max": (1, 12), "all_gather": (1, 20)}
     assert all(totals["wait_seconds"] > 0 for totals in operations.values())
-    assert min(stats["links"]["1"].values()) > 12 + 20
+    assert min(stats["links"]["1"][way] for way in ("bytes_sent", "bytes_received")) > 12 + 20

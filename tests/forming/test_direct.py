@@ -45,7 +45,7 @@ async def test_one_ends_call_gives_both_ends_the_link(ports, caller, peer, encry
         await networks[caller].connect(peer)
         (near,) = given[caller]
         await until(lambda: given[peer])
-        assert (near.peer, len(near.data), len(near.control)) == (peer, 1, 1)
+        assert (near.peer, len(near.data), len(near.control)) == (peer, 2, 2)
         await assert_joined(near, *given[peer])
 
 

@@ -59,7 +59,7 @@ async def test_each_neighbour_gets_one_link_with_two_connections_a_wire(ports, s
 @on_service_loop
 async def test_two_ranks_keep_both_directions_of_a_wire_only_if_their_paths_differ(ports):
     hosts = [[ports.address(), ports.address()], [ports.address(), ports.address("::1")]]
-    with await ring(hosts) as networks:
+    with await ring(hosts, shared_memory=False) as networks:
         dialled = [stream.socket.getsockname()[1] for stream in networks[0].links[0].data[:2]]
         dialled += [stream.socket.getpeername()[1] for stream in networks[0].links[0].data[2:]]
         assert dialled == [hosts[0][0].port, hosts[0][1].port, hosts[1][1].port]
@@ -70,7 +70,8 @@ async def test_two_ranks_keep_both_directions_of_a_wire_only_if_their_paths_diff
 async def test_two_ranks_agree_on_the_connections_when_only_one_sees_the_same_path(ports):
     hosts, detour = ports.hosts(2), ports.address("::1")
     async with Proxy(detour, hosts[1][0]):
-        with await formed(join([hosts[0], [detour]], 0), join(hosts, 1)) as networks:
+        ranks = join([hosts[0], [detour]], 0), join(hosts, 1, shared_memory=False)
+        with await formed(*ranks) as networks:
             assert len(networks[0].links[0].data) == 2
             await assert_ring(networks)
 
@@ -173,7 +174,6 @@ async def test_a_placeholder_that_would_have_to_be_used_is_an_error(ports, rank)
         ({"encrypt": False}, {"encrypt": True}, ConfigError, "encrypt=True"),
         ({"encrypt": True}, {"encrypt": False}, ConfigError, "encrypt=True"),
         ({}, {"size": 4}, ConfigError, "disagree on the size"),
-        ({}, {"wires": 2}, ConfigError, "same number of addresses"),
     ],
 )
 @on_service_loop
@@ -182,7 +182,7 @@ async def test_the_dialler_names_a_disagreement_at_once_and_the_listener_in_its_
 ):
     tls.Certificate(options())  # The first imports cryptography, which may take longer than SHORT.
     hosts, changes = ports.hosts(3), dict(dialler)
-    other = ports.hosts(changes.pop("size", 3), changes.pop("wires", 1))
+    other = ports.hosts(changes.pop("size", 3))
     other[1][0] = hosts[1][0]
     waiting = join(hosts, 1, timeout=SHORT, **listener)
     with pytest.raises(kind, match=cause):

@@ -13,7 +13,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     nv_heartbeat *heartbeat = &engine->heartbeat;
     for (int i = 0; i < 2; i++)
         if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pairs[i]) ||
-            nv_heartbeat_add(heartbeat, i + 1, (nv_socket){pairs[i][0], NULL}, 1))
+            nv_heartbeat_add(heartbeat, i + 1, i - (size && data[0] & 1 ? 1 : 0), (nv_socket){pairs[i][0], NULL}, 1))
             abort();
 
     /* The first byte is how many of the rest arrive at a time. */

@@ -76,7 +76,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     feed link = {{.write = swallow, .peek = peek, .read = read_into, .consume = consume,
                   .descriptor = no_descriptor, .unread = unread},
                  data + 2, size - 2, (size_t)data[0] + 1};
-    nv_engine_attach(engine, 1, &link.transport, false, false, true, 1);
+    nv_engine_attach(engine, 1, &link.transport, false, true, 1);
 
     /* Two on one topic, so that frames are kept for the second. */
     const uint8_t tag[NV_TAG_BYTES] = {0};

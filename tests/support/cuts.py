@@ -2,10 +2,19 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 import struct
 
 from nuvec.config.addresses import Address
+
+
+class _Wire:
+    def __init__(self):
+        self.writers = set()
+        self.is_silent = self.is_refusing = False
+        self.outages = 0  # a connection that has lost bytes stays silent
+        self.rate = math.inf
 
 
 class Detour:
@@ -15,13 +24,16 @@ class Detour:
         self.ends = tuple(sorted((rank, (rank + 1) % len(hosts))))
         self.hosts = [list(hosts) for _ in hosts]
         self._diallers = self.ends if len(hosts) == 2 else (rank,)  # two ranks dial each other
-        self._servers, self._writers, self._tasks = [], set(), set()
-        self._silent = False
+        self._servers, self._tasks = [], set()
+        self._wires = [_Wire() for _ in range(max(map(len, hosts)))]
 
     async def __aenter__(self):
         for rank in self._diallers:
             own, following = self.hosts[rank], (rank + 1) % len(self.hosts)
-            own[following] = [await self._relay_to(address) for address in own[following]]
+            own[following] = [
+                await self._relay_to(*each)
+                for each in zip(own[following], self._wires, strict=False)
+            ]
         return self
 
     async def __aexit__(self, *_):
@@ -36,43 +48,69 @@ class Detour:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def silence(self):
+    # Each of these strikes one wire, or all.
+
+    def silence(self, wire=None):
         """Pass nothing on, not even a connection's end. The kernel still acknowledges."""
-        self._silent = True
+        for each in self._chosen(wire):
+            each.is_silent, each.outages = True, each.outages + 1
 
-    def reset(self):
-        for writer in self._writers:
-            with contextlib.suppress(OSError):
-                linger = struct.pack("ii", 1, 0)
-                writer.get_extra_info("socket").setsockopt(
-                    socket.SOL_SOCKET, socket.SO_LINGER, linger
-                )
-            writer.transport.abort()
-        self._writers.clear()
+    def reset(self, wire=None, *, for_good=False):
+        for each in self._chosen(wire):
+            each.is_refusing = for_good
+            while each.writers:
+                _reset(each.writers.pop())
 
-    async def _relay_to(self, target):
+    def slow(self, rate, wire=None):
+        """`rate` is in bytes a second, for each connection and direction."""
+        for each in self._chosen(wire):
+            each.rate = rate
+
+    def mend(self, wire=None):
+        for each in self._chosen(wire):
+            each.is_silent, each.is_refusing, each.rate = False, False, math.inf
+
+    def _chosen(self, wire):
+        return self._wires if wire is None else [self._wires[wire]]
+
+    async def _relay_to(self, target, wire):
         def accept(reader, writer):
-            self._writers.add(writer)
-            self._tasks.add(asyncio.create_task(self._forward(reader, writer, target)))
+            if wire.is_refusing or wire.is_silent:
+                return _reset(writer)
+            wire.writers.add(writer)
+            self._tasks.add(asyncio.create_task(self._forward(reader, writer, target, wire)))
 
         self._servers.append(await asyncio.start_server(accept, "127.0.0.1", 0))
         return Address(*self._servers[-1].sockets[0].getsockname())
 
-    async def _forward(self, near_reader, near_writer, target):
+    async def _forward(self, near_reader, near_writer, target, wire):
+        outages = wire.outages
         try:
             far_reader, far_writer = await asyncio.open_connection(target.host, target.port)
         except OSError:
             near_writer.close()
             return
-        self._writers.add(far_writer)
+        wire.writers.add(far_writer)
         await asyncio.gather(
-            self._pump(near_reader, far_writer), self._pump(far_reader, near_writer)
+            _pump(near_reader, far_writer, wire, outages),
+            _pump(far_reader, near_writer, wire, outages),
         )
 
-    async def _pump(self, reader, writer):
-        with contextlib.suppress(OSError):
-            while (data := await reader.read(1 << 18)) and not self._silent:
-                writer.write(data)
-                await writer.drain()
-        if not self._silent:
-            writer.close()
+
+async def _pump(reader, writer, wire, outages):
+    with contextlib.suppress(OSError):
+        while data := await reader.read(int(min(1 << 18, wire.rate / 50))):
+            if wire.outages != outages:
+                break
+            writer.write(data)
+            await writer.drain()
+            await asyncio.sleep(len(data) / wire.rate)
+    if wire.outages == outages:
+        writer.close()
+
+
+def _reset(writer):
+    with contextlib.suppress(OSError):
+        linger = struct.pack("ii", 1, 0)
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+    writer.transport.abort()

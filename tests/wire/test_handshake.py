@@ -97,7 +97,6 @@ def test_other_keys_are_refused_before_the_listener_tells_anything(keys):
     ("changes", "cause"),
     [
         ({"size": 4}, "disagree on the size"),
-        ({"wires": 3}, "same number of addresses"),
         ({"encrypt": True}, "encrypt=True"),
         ({"invariant": True}, "invariant=True"),
         ({"rank": 1}, "two ranks claim the same number"),

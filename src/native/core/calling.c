@@ -191,7 +191,7 @@ static bool check_members(attempt *self, double now) {
         const nv_route_state *state = &op->routes[route];
         const nv_channel *channel = nv_channel_of(sequence->engine, op, route);
         nv_member *member = member_on(sequence, channel->link);
-        if (!state->expected && !state->unsent && !state->first_queued) continue;
+        if (!state->expected && !state->unsent && !state->unwritten) continue;
         if (!awaited || !state->has_received) awaited = member;
         /* Until it has begun, its frames may be among the unexpected ones. */
         if (!op->begun || (!state->expected && !state->unsent)) continue;

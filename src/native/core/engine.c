@@ -8,6 +8,7 @@
 #include "core/executor.h"
 #include "core/receive.h"
 #include "core/send.h"
+#include "transport/wires.h"
 
 static bool send_pass(nv_engine *engine) {
     bool moved = nv_run_ops(engine), written = false;
@@ -28,7 +29,8 @@ static bool full_pass(nv_engine *engine, bool patient) {
 
 static bool has_output(const nv_engine *engine) {
     for (int i = 0; i < engine->attached_count; i++)
-        if (engine->attached[i]->first_out && nv_channel_usable(engine, engine->attached[i]))
+        if (nv_channel_has_output(engine->attached[i]) &&
+            nv_channel_usable(engine, engine->attached[i]))
             return true;
     return false;
 }
@@ -56,7 +58,7 @@ static void wake_thread(nv_engine *engine) {
 /* Releases the lock. It first wakes the thread if that now waits for the wrong thing: it stands by
  * while an operation needs it, or watches sockets that callers should have or that have changed. */
 static void release_lock(nv_engine *engine) {
-    bool watch_is_stale = engine->striped || engine->polled || !engine->framed ||
+    bool watch_is_stale = engine->hides_input || engine->polled || !engine->framed ||
                           nv_list_first(&engine->runnable) || has_output(engine) ||
                           holds_input(engine);
     if (engine->sleep == NV_STANDING_BY ? engine->delegated : !engine->delegated || watch_is_stale)
@@ -128,12 +130,22 @@ static bool tick(nv_engine *engine, double elapsed) {
     for (int i = 0; i < engine->attached_count; i++) {
         nv_channel *channel = engine->attached[i];
         nv_transport *transport = channel->transport;
+        if (transport->tick && nv_channel_usable(engine, channel)) {
+            if (channel->received_end) transport->flushed(transport);
+            transport->tick(transport, elapsed);
+            nv_channel_write(engine, channel);
+            nv_channel_tell_news(engine, channel);
+            /* No connection's end counts after a goodbye, even if the stream was cut short. */
+            if (engine->heartbeat.peers[channel->link].has_said_bye && !channel->received_end &&
+                nv_wires_are_quiet(transport))
+                nv_channel_fail(engine, channel, NV_LOST_CLOSED, "");
+        }
         if (channel->lost || channel->received_end) continue;
         if (transport->probe && !channel->sent_end && nv_channel_usable(engine, channel)) {
             transport->probe(transport);
             engine->heartbeat.peers[channel->link].sent = transport->sent;
         }
-        if (!transport->descriptor)
+        if (nv_is_polled(transport))
             unreachable |= !nv_heartbeat_reaches(&engine->heartbeat, channel->link);
         check_stall(engine, channel, elapsed);
     }
@@ -146,8 +158,13 @@ static bool watch(nv_engine *engine, nv_channel *channel, int *count) {
     struct pollfd *watched = engine->watched;
     bool reading = !channel->received_end && !channel->has_early_input;
     bool writing = channel->first_out;
-    if (!transport->descriptor || !nv_channel_usable(engine, channel) || !(reading || writing))
+    if (nv_is_polled(transport) || !nv_channel_usable(engine, channel)) return true;
+    if (transport->watch) {
+        transport->watch(transport, watched + *count, reading);
+        *count += transport->wires;
         return true;
+    }
+    if (!reading && !writing) return true;
     if (transport->arm) channel->armed_at = *count;
     if (reading || transport->arm)
         watched[(*count)++] = (struct pollfd){transport->descriptor(transport, false), POLLIN, 0};
@@ -169,6 +186,11 @@ static void disarm_all(nv_engine *engine) {
 /* Returns whether it was woken. On standby it leaves the sockets to a caller: if the thread watched
  * them too, each frame would wake it for nothing. */
 static bool wait_for_work(nv_engine *engine, bool standby, double seconds) {
+    if (engine->watched_room < engine->descriptors) {
+        struct pollfd *grown = realloc(engine->watched, sizeof *grown * (size_t)engine->descriptors);
+        if (grown) engine->watched = grown, engine->watched_room = engine->descriptors;
+        else nv_emit_no_memory(&engine->events, engine->rank), standby = true;
+    }
     struct pollfd *watched = engine->watched;
     watched[0] = (struct pollfd){engine->waker.read_end, POLLIN, 0};
     int count = 1;
@@ -205,6 +227,7 @@ static void *run(void *argument) {
         if (now >= last_tick + engine->interval) {
             unreachable = tick(engine, NV_MIN(now - last_tick, 2 * engine->interval));
             last_tick = now;
+            moved |= nv_list_first(&engine->runnable) != NULL;
         }
         double idle = now - NV_MAX(engine->moved_at, woken_at);
         double spin = engine->delegated ? tuning->thread_spin : 0;
@@ -246,7 +269,8 @@ int nv_engine_new(nv_engine **result, int rank, int size, bool framed, double ti
     engine->channels = calloc((size_t)size, sizeof *engine->channels);
     engine->attached = calloc((size_t)size, sizeof *engine->attached);
     engine->latest_notice = calloc((size_t)size, sizeof *engine->latest_notice);
-    engine->watched = calloc(2 * (size_t)size + 1, sizeof *engine->watched);
+    engine->watched = calloc(1, sizeof *engine->watched);
+    engine->watched_room = engine->descriptors = 1;
     if (!engine->channels || !engine->attached || !engine->latest_notice || !engine->watched ||
         !nv_table_init(&engine->topics) || !nv_table_init(&engine->paused_tags))
         return ENOMEM;
@@ -264,7 +288,7 @@ int nv_engine_new(nv_engine **result, int rank, int size, bool framed, double ti
 
 bool nv_is_inherited(const nv_engine *engine) { return engine->process != getpid(); }
 
-int nv_engine_attach(nv_engine *engine, int link, nv_transport *transport, bool owned, bool striped,
+int nv_engine_attach(nv_engine *engine, int link, nv_transport *transport, bool owned,
                      bool founding, double interval) {
     nv_engine_enter(engine);
     nv_channel *channel = &engine->channels[link];
@@ -275,10 +299,26 @@ int nv_engine_attach(nv_engine *engine, int link, nv_transport *transport, bool 
         channel->owns_transport = owned;
         channel->founding = founding;
         engine->attached[engine->attached_count++] = channel;
-        engine->polled |= !transport->descriptor;
-        engine->striped |= striped;
+        transport->recall = nv_channel_recall;
+        transport->owner = channel;
+        engine->polled |= nv_is_polled(transport);
+        engine->descriptors += transport->watch ? transport->wires : 2;
         engine->interval = NV_MIN(engine->interval, interval);
-        engine->heartbeat.peers[link].cabled = !transport->descriptor;
+        engine->heartbeat.peers[link].cabled = nv_is_polled(transport);
+        wake_thread(engine);
+    }
+    nv_engine_leave(engine);
+    return error;
+}
+
+int nv_engine_set_wire(nv_engine *engine, int link, int wire, nv_socket data, nv_socket control) {
+    nv_engine_enter(engine);
+    nv_transport *transport = engine->channels[link].transport;
+    int error = transport && wire >= 0 && wire < transport->wires ? 0 : EINVAL;
+    if (!error) error = nv_heartbeat_add(&engine->heartbeat, link, wire, control, engine->interval);
+    if (!error) {
+        nv_wires_set(transport, wire, data);
+        engine->hides_input |= data.tls != NULL;
         wake_thread(engine);
     }
     nv_engine_leave(engine);
@@ -303,7 +343,7 @@ void nv_engine_stop(nv_engine *engine) {
     nv_engine_enter(engine);
     for (int link = 0; engine->channels && link < engine->size; link++) {
         nv_channel *channel = &engine->channels[link];
-        nv_channel_clear_output(channel);
+        nv_channel_clear_output(engine, channel);
         nv_channel_clear_input(channel);
         if (channel->owns_transport) nv_transport_free(channel->transport);
         channel->transport = NULL;

@@ -11,8 +11,10 @@
 
 int nv_engine_new(nv_engine **engine, int rank, int size, bool framed, double timeout,
                   double interval, nv_tuning tuning);
-int nv_engine_attach(nv_engine *engine, int link, nv_transport *transport, bool owned, bool striped,
+int nv_engine_attach(nv_engine *engine, int link, nv_transport *transport, bool owned,
                      bool founding, double interval);
+/* Gives a wire of a link new connections, or none if their descriptors are -1. */
+int nv_engine_set_wire(nv_engine *engine, int link, int wire, nv_socket data, nv_socket control);
 int nv_engine_run(nv_engine *engine);
 void nv_engine_stop(nv_engine *engine);
 void nv_engine_free(nv_engine *engine);

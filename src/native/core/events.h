@@ -7,7 +7,7 @@
 /* As EventKind in engines/base.py. */
 typedef enum {
     NV_EVENT_NOTICE, NV_EVENT_REPORT, NV_EVENT_MISMATCH, NV_EVENT_ASKED, NV_EVENT_ENDED,
-    NV_EVENT_NO_MEMORY, NV_EVENT_CRASHED, NV_EVENT_CALL_FAILED
+    NV_EVENT_NO_MEMORY, NV_EVENT_CRASHED, NV_EVENT_CALL_FAILED, NV_EVENT_WIRES
 } nv_event_kind;
 
 typedef struct nv_event {

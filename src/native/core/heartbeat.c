@@ -6,6 +6,7 @@
 #include <string.h>
 
 enum { MAX_DETAIL = 200, MAX_BACKLOG = 16 << 20 };
+static const double GRACE_SECONDS = 0.5, QUIET_SECONDS = 0.7;
 
 typedef struct {
     uint8_t *bytes;
@@ -13,11 +14,11 @@ typedef struct {
 } queue;
 
 struct nv_connection {
-    int peer;
+    int peer, wire;
     nv_socket socket;
     queue inbox, outbox;
     double silence;
-    bool lost, ended, sent_bye, received_bye;
+    bool ended, received_bye;
 };
 
 static bool reserve(nv_heartbeat *self, queue *in, size_t length) {
@@ -61,7 +62,8 @@ static void flush(nv_heartbeat *self, nv_connection *connection) {
 
 static void post(nv_heartbeat *self, nv_connection *connection, nv_control header,
                  const uint8_t *payload) {
-    if (connection->sent_bye || connection->outbox.length > MAX_BACKLOG) return;
+    bool is_over = self->peers[connection->peer].sent_bye || connection->ended;
+    if (is_over || connection->outbox.length > MAX_BACKLOG) return;
     if (!reserve(self, &connection->outbox, sizeof header + header.length)) return;
     bool was_empty = !connection->outbox.length;
     push(&connection->outbox, &header, sizeof header);
@@ -111,32 +113,84 @@ static void report(nv_heartbeat *self, int suspect, nv_reason reason, const char
     originate(self, NV_REPORT, suspect, payload, 1 + length);
 }
 
-static void lose(nv_heartbeat *self, nv_connection *connection, nv_reason reason,
-                 const char *detail) {
-    if (reason != NV_LOST_SILENT) connection->ended = true;
-    if (connection->lost) return;
-    connection->lost = true;
-    if (!connection->sent_bye) report(self, connection->peer, reason, detail);
+static void lose(nv_heartbeat *self, int peer, nv_reason reason, const char *detail) {
+    nv_peer *state = &self->peers[peer];
+    if (reason != NV_LOST_SILENT) state->gone = true;
+    if (state->lost) return;
+    state->lost = true;
+    if (!state->sent_bye) report(self, peer, reason, detail);
 }
 
-static void say_bye(nv_heartbeat *self, nv_connection *connection) {
-    post(self, connection, message(self, NV_BYE, connection->peer, 0), NULL);
-    connection->sent_bye = true;
+static bool is_silent(const nv_heartbeat *self, int peer) {
+    for (int i = 0; i < self->count; i++)
+        if (self->connections[i]->peer == peer && self->connections[i]->silence <= self->timeout)
+            return false;
+    return true;
+}
+
+/* Whether a connection shows that the peer's process lives. Its kernel would otherwise end it. */
+static bool is_vouched_for(const nv_heartbeat *self, int peer) {
+    for (int i = 0; i < self->count; i++) {
+        const nv_connection *each = self->connections[i];
+        if (each->peer == peer && !each->ended &&
+            (each->silence <= QUIET_SECONDS || nv_is_acknowledged(each->socket.descriptor)))
+            return true;
+    }
+    return false;
+}
+
+static void expect(nv_heartbeat *self, int peer, double seconds) {
+    nv_peer *state = &self->peers[peer];
+    state->grace = seconds;
+    if (state->has_hung_up && seconds <= 0 && !is_vouched_for(self, peer))
+        lose(self, peer, state->hang_up ? NV_LOST_BROKEN : NV_LOST_CLOSED,
+             state->hang_up ? strerror(state->hang_up) : "");
+}
+
+static void close_for_good(nv_heartbeat *self, nv_connection *connection, const char *detail) {
+    connection->ended = true;
+    lose(self, connection->peer, NV_LOST_BROKEN, detail);
+}
+
+/* `error` is an errno, or 0 at the end of the file. */
+static void end(nv_heartbeat *self, nv_connection *connection, int error) {
+    nv_peer *state = &self->peers[connection->peer];
+    connection->ended = true;
+    connection->outbox.length = 0;
+    if (connection->wire < 0 || state->lost) {
+        lose(self, connection->peer, error ? NV_LOST_BROKEN : NV_LOST_CLOSED,
+             error ? strerror(error) : "");
+        return;
+    }
+    if (!state->sent_bye) nv_emit(self->events, NV_EVENT_WIRES, connection->peer, 0, NULL, 0);
+    if (state->has_hung_up && state->grace > 0) return;
+    if (error && error != ECONNRESET && error != EPIPE) return; /* that was not the peer's doing */
+    state->has_hung_up = true;
+    state->hang_up = error;
+    state->grace = GRACE_SECONDS;
+}
+
+static void say_bye(nv_heartbeat *self, int peer) {
+    for (int i = 0; i < self->count; i++)
+        if (self->connections[i]->peer == peer)
+            post(self, self->connections[i], message(self, NV_BYE, peer, 0), NULL);
+    self->peers[peer].sent_bye = true;
 }
 
 static void handle(nv_heartbeat *self, nv_connection *from, nv_control header,
                    const uint8_t *payload) {
     if (header.kind == NV_BYE) {
-        from->received_bye = from->ended = true;
-        say_bye(self, from);
+        say_bye(self, from->peer);
+        self->peers[from->peer].has_said_bye = from->received_bye = from->ended = true;
     } else if (header.kind == NV_REPORT || header.kind == NV_ALARM) {
         if (header.number <= self->latest[header.origin]) return;
         flood(self, header, payload);
-        if (header.kind == NV_REPORT && header.to == self->rank && payload[0] != NV_LOST_ACCUSED)
-            report(self, header.origin, NV_LOST_ACCUSED, "");
+        if (header.kind != NV_REPORT || payload[0] == NV_LOST_ACCUSED) return;
+        if (header.to == self->rank) report(self, header.origin, NV_LOST_ACCUSED, "");
+        else expect(self, header.to, 0);
     } else if (header.to != self->rank) {
         nv_connection *onward = direct(self, header.to);
-        if (onward && !onward->lost) post(self, onward, header, payload);
+        if (onward && !self->peers[header.to].lost) post(self, onward, header, payload);
     } else if (header.kind == NV_WAKE) {
         nv_wake(self->data_thread->write_end, 0);
     } else if (header.number > self->peers[header.origin].claimed) {
@@ -153,14 +207,17 @@ static bool is_sound(const nv_heartbeat *self, const nv_control *header) {
 static void receive(nv_heartbeat *self, nv_connection *connection) {
     uint8_t bytes[4096];
     ssize_t count = nv_socket_receive(connection->socket, bytes, sizeof bytes);
-    if (count == 0) lose(self, connection, NV_LOST_CLOSED, "");
-    if (count < 0 && !nv_would_block())
-        lose(self, connection, NV_LOST_BROKEN, nv_socket_error(connection->socket));
+    if (count < 0 && errno == EPROTO)
+        close_for_good(self, connection, nv_socket_error(connection->socket));
+    else if (!count || (count < 0 && !nv_would_block()))
+        end(self, connection, count ? errno : 0);
     if (count <= 0) return;
+    nv_peer *state = &self->peers[connection->peer];
     connection->silence = 0;
+    state->has_hung_up &= state->grace > 0;
     queue *inbox = &connection->inbox;
     if (!reserve(self, inbox, (size_t)count)) {
-        connection->lost = connection->ended = true;
+        state->lost = connection->ended = true;
         return;
     }
     push(inbox, bytes, (size_t)count);
@@ -168,7 +225,7 @@ static void receive(nv_heartbeat *self, nv_connection *connection) {
         nv_control header;
         memcpy(&header, inbox->bytes, sizeof header);
         if (!is_sound(self, &header)) {
-            lose(self, connection, NV_LOST_BROKEN, "a malformed control message");
+            close_for_good(self, connection, "a malformed control message");
             return;
         }
         if (inbox->length < sizeof header + header.length) return;
@@ -178,21 +235,25 @@ static void receive(nv_heartbeat *self, nv_connection *connection) {
 }
 
 static void send_heartbeat(nv_heartbeat *self, nv_connection *connection, int peer) {
-    if (connection && !connection->lost && !connection->outbox.length)
+    if (connection && !self->peers[connection->peer].lost && !connection->outbox.length)
         post(self, connection, message(self, NV_HEARTBEAT, peer, self->peers[peer].sent), NULL);
 }
 
 static void tick(nv_heartbeat *self, double elapsed) {
-    for (int i = 0; i < self->count; i++) {
-        nv_connection *connection = self->connections[i];
-        connection->silence += elapsed;
-        if (connection->silence > self->timeout && !connection->sent_bye)
-            lose(self, connection, NV_LOST_SILENT, "");
-        send_heartbeat(self, connection, connection->peer);
-    }
-    for (int peer = 0; peer < self->size; peer++)
+    for (int i = 0; i < self->count; i++) self->connections[i]->silence += elapsed;
+    for (int peer = 0; peer < self->size; peer++) {
+        expect(self, peer, self->peers[peer].grace - elapsed);
         if (self->peers[peer].cabled && !direct(self, peer))
             send_heartbeat(self, direct(self, 0), peer);
+    }
+    for (int i = 0; i < self->count; i++) {
+        nv_connection *connection = self->connections[i];
+        int peer = connection->peer;
+        if (connection->silence > self->timeout && !self->peers[peer].sent_bye &&
+            is_silent(self, peer))
+            lose(self, peer, NV_LOST_SILENT, "");
+        send_heartbeat(self, connection, peer);
+    }
 }
 
 static void *run(void *argument) {
@@ -252,24 +313,39 @@ int nv_heartbeat_init(nv_heartbeat *self, int rank, int size, double timeout, do
     return self->peers && self->latest ? nv_waker_open(&self->waker) : ENOMEM;
 }
 
-int nv_heartbeat_add(nv_heartbeat *self, int peer, nv_socket socket, double interval) {
-    nv_connection *connection = calloc(1, sizeof *connection);
-    if (!connection) return ENOMEM;
-    connection->peer = peer;
-    connection->socket = socket;
-    nv_prepare_socket(socket.descriptor);
-    pthread_mutex_lock(&self->lock);
+static nv_connection *connection_on(const nv_heartbeat *self, int peer, int wire) {
+    for (int i = 0; wire >= 0 && i < self->count; i++)
+        if (self->connections[i]->peer == peer && self->connections[i]->wire == wire)
+            return self->connections[i];
+    return NULL;
+}
+
+static nv_connection *new_connection(nv_heartbeat *self) {
     nv_connection **grown = realloc(self->connections, sizeof *grown * ((size_t)self->count + 1));
-    if (grown) {
-        self->connections = grown;
-        grown[self->count++] = connection;
+    if (!grown) return NULL;
+    self->connections = grown;
+    return (grown[self->count] = calloc(1, sizeof **grown)) ? grown[self->count++] : NULL;
+}
+
+int nv_heartbeat_add(nv_heartbeat *self, int peer, int wire, nv_socket socket, double interval) {
+    pthread_mutex_lock(&self->lock);
+    nv_connection *connection = connection_on(self, peer, wire);
+    if (connection || (connection = new_connection(self))) {
+        connection->peer = peer;
+        connection->wire = wire;
+        connection->socket = socket;
+        connection->inbox.length = connection->outbox.length = 0;
+        connection->ended = socket.descriptor < 0;
+        if (!connection->ended) {
+            nv_prepare_socket(socket.descriptor);
+            connection->silence = 0;
+            self->peers[peer].has_hung_up = false;
+        }
         self->interval = NV_MIN(self->interval, interval);
         nv_wake(self->waker.write_end, 0);
-    } else {
-        free(connection);
     }
     pthread_mutex_unlock(&self->lock);
-    return grown ? 0 : ENOMEM;
+    return connection ? 0 : ENOMEM;
 }
 
 int nv_heartbeat_start(nv_heartbeat *self) {
@@ -311,6 +387,20 @@ void nv_heartbeat_report(nv_heartbeat *self, int suspect, nv_reason reason, cons
     pthread_mutex_unlock(&self->lock);
 }
 
+void nv_heartbeat_expect(nv_heartbeat *self, int peer, double seconds) {
+    pthread_mutex_lock(&self->lock);
+    expect(self, peer, seconds);
+    pthread_mutex_unlock(&self->lock);
+}
+
+bool nv_heartbeat_has_ended(nv_heartbeat *self, int peer, int wire) {
+    pthread_mutex_lock(&self->lock);
+    const nv_connection *connection = connection_on(self, peer, wire);
+    bool has_ended = !connection || (connection->ended && !connection->received_bye);
+    pthread_mutex_unlock(&self->lock);
+    return has_ended;
+}
+
 void nv_heartbeat_alarm(nv_heartbeat *self, const uint8_t *notice, size_t length) {
     pthread_mutex_lock(&self->lock);
     originate(self, NV_ALARM, self->rank, notice, length);
@@ -320,7 +410,7 @@ void nv_heartbeat_alarm(nv_heartbeat *self, const uint8_t *notice, size_t length
 void nv_heartbeat_wake_peer(nv_heartbeat *self, int peer) {
     pthread_mutex_lock(&self->lock);
     nv_connection *connection = towards(self, peer);
-    if (connection && !connection->lost)
+    if (connection && !self->peers[connection->peer].lost)
         post(self, connection, message(self, NV_WAKE, peer, 0), NULL);
     pthread_mutex_unlock(&self->lock);
 }
@@ -328,18 +418,28 @@ void nv_heartbeat_wake_peer(nv_heartbeat *self, int peer) {
 bool nv_heartbeat_reaches(nv_heartbeat *self, int peer) {
     pthread_mutex_lock(&self->lock);
     const nv_connection *connection = towards(self, peer);
-    bool reaches = connection && !connection->sent_bye;
+    bool reaches = connection && !self->peers[connection->peer].sent_bye;
     pthread_mutex_unlock(&self->lock);
     return reaches;
+}
+
+static bool has_answered(const nv_heartbeat *self, int peer) {
+    bool may_answer = false;
+    for (int i = 0; i < self->count; i++) {
+        const nv_connection *connection = self->connections[i];
+        if (connection->peer != peer) continue;
+        if (connection->received_bye && !connection->outbox.length) return true;
+        may_answer |= connection->received_bye || !connection->ended;
+    }
+    return self->peers[peer].lost || !may_answer;
 }
 
 bool nv_heartbeat_bye(nv_heartbeat *self) {
     bool answered = true;
     pthread_mutex_lock(&self->lock);
     for (int i = 0; i < self->count; i++) {
-        nv_connection *connection = self->connections[i];
-        say_bye(self, connection);
-        answered &= connection->lost || (connection->received_bye && !connection->outbox.length);
+        say_bye(self, self->connections[i]->peer);
+        answered &= has_answered(self, self->connections[i]->peer);
     }
     pthread_mutex_unlock(&self->lock);
     return answered;

@@ -19,6 +19,14 @@ typedef struct {
     _Atomic uint64_t claimed; /* the most that the peer says it has sent */
     atomic_bool cabled;       /* it has cables, which bring no control connection with them */
     atomic_bool muted;
+    atomic_bool has_said_bye;
+    atomic_bool gone; /* it is lost, and has ended a connection, so nothing is to be waited for */
+
+    /* The heartbeat's lock owns the rest. */
+    bool lost, sent_bye;
+    bool has_hung_up; /* and has not been heard from since its grace ran out */
+    double grace;     /* what is left of that */
+    int hang_up;      /* the errno, or 0 for an end of file */
 } nv_peer;
 
 typedef struct nv_connection nv_connection;
@@ -44,12 +52,18 @@ typedef struct {
 /* These return 0 or an errno. nv_heartbeat_init needs nv_heartbeat_clear even if it fails. */
 int nv_heartbeat_init(nv_heartbeat *self, int rank, int size, double timeout, double interval,
                       nv_events *events, const nv_waker *data_thread);
-int nv_heartbeat_add(nv_heartbeat *self, int peer, nv_socket socket, double interval);
+/* Replaces the wire's last connection, if any, even with a descriptor of -1. A `wire` of -1 stands
+ * for one that nobody dials again. */
+int nv_heartbeat_add(nv_heartbeat *self, int peer, int wire, nv_socket socket, double interval);
 int nv_heartbeat_start(nv_heartbeat *self);
 void nv_heartbeat_stop(nv_heartbeat *self);
 void nv_heartbeat_clear(nv_heartbeat *self);
 
 void nv_heartbeat_report(nv_heartbeat *self, int suspect, nv_reason reason, const char *detail);
+/* Gives a peer that has hung up so much longer to be heard from. */
+void nv_heartbeat_expect(nv_heartbeat *self, int peer, double seconds);
+/* Whether a wire's control connection has ended. */
+bool nv_heartbeat_has_ended(nv_heartbeat *self, int peer, int wire);
 void nv_heartbeat_alarm(nv_heartbeat *self, const uint8_t *notice, size_t length);
 /* Wakes a peer whose cables have to be polled. */
 void nv_heartbeat_wake_peer(nv_heartbeat *self, int peer);

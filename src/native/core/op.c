@@ -181,6 +181,23 @@ bool nv_op_next_frame(nv_op *op, int route, bool in_order, int64_t least, nv_sli
     return false;
 }
 
+/* A receive that follows no step can only be safe because its sender has had those bytes. */
+bool nv_op_may_overwrite(const nv_op *op, nv_slice slice) {
+    const nv_step *steps = op->program->steps;
+    if (!slice.length) return false;
+    uintptr_t start = (uintptr_t)nv_op_address(op, steps[slice.step].source, slice.start);
+    for (int i = 0; i < op->program->step_count; i++) {
+        const nv_progress *progress = &op->progress[i];
+        bool is_free = steps[i].action == NV_RECEIVE && steps[i].follows == NV_NOTHING;
+        if (steps[i].action == NV_SEND || is_free || progress->moved >= progress->length) continue;
+        uintptr_t target = (uintptr_t)nv_op_address(op, steps[i].target, 0);
+        if (start < target + (uintptr_t)progress->length &&
+            target + (uintptr_t)progress->moved < start + (uintptr_t)slice.length)
+            return true;
+    }
+    return false;
+}
+
 const char *nv_op_accept(nv_op *op, int route, const nv_header *header, int *step) {
     const nv_step_list *receives = &op->program->routes[route].receives;
     if (header->label >= (uint32_t)receives->count ||

@@ -46,6 +46,7 @@ typedef struct nv_outgoing nv_outgoing; /* in send.c */
 typedef struct {
     nv_op *op;
     int expected, unsent; /* how many receive steps, and send steps, are not fully framed */
+    int unwritten;        /* how many of its queued frames are not fully written */
     int64_t bytes_sent;
     uint64_t peer_serial; /* of the frames that it has taken */
     bool has_sent, has_received;
@@ -103,6 +104,9 @@ uint8_t *nv_op_address(const nv_op *op, nv_at at, int64_t offset);
 
 /* Cuts the next frame for a route. Unless it ends its step, it has at least `least` bytes. */
 bool nv_op_next_frame(nv_op *op, int route, bool in_order, int64_t least, nv_slice *slice);
+
+/* Whether it may write over these bytes once they are sent, while the peer may still lack them. */
+bool nv_op_may_overwrite(const nv_op *op, nv_slice slice);
 
 /* Checks a frame against the plan and finds its step. Returns NULL, or what is wrong. */
 const char *nv_op_accept(nv_op *op, int route, const nv_header *header, int *step);

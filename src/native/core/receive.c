@@ -226,6 +226,7 @@ bool nv_channel_read(nv_engine *engine, nv_channel *channel, bool patient) {
         taken += (size_t)count;
         if (in->open && !in->left && !channel->lost) close_frame(engine, channel);
     }
+    nv_channel_tell_news(engine, channel);
     channel->bytes_received += taken;
     channel->was_cut_short = taken >= NV_MAX_PAYLOAD;
     return taken > 0;

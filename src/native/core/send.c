@@ -4,13 +4,16 @@
 #include <string.h>
 
 enum { MAX_PARTS = 64 };
+/* Copies above this size are all equally long, so that the pool can serve any of them. No array is
+ * likely to have that length. */
+enum { SMALL_COPY = 68 << 10, LARGE_COPY = NV_MAX_PAYLOAD + 1 };
 
 struct nv_outgoing {
     nv_outgoing *next;
     nv_route_state *owner; /* NULL for a frame that belongs to no operation, or no longer does */
     nv_outgoing *next_of_owner;
     nv_slice slice;
-    uint8_t *copy; /* of the payload, if it is not to be read from the operation's buffer */
+    nv_buffer copy; /* of the payload, if it is not to be read from the operation's buffer */
     size_t head_length;
     uint8_t head[];
 };
@@ -27,8 +30,9 @@ static nv_outgoing *enqueue(nv_engine *engine, nv_channel *channel, const nv_hea
     *frame = (nv_outgoing){.head_length = length};
     if (length) memcpy(frame->head, header, sizeof *header);
     if (length && tail_length) memcpy(frame->head + sizeof *header, tail, tail_length);
-    if (channel->first_out) channel->last_out->next = frame;
-    else channel->first_out = frame;
+    if (channel->first_kept) channel->last_out->next = frame;
+    else channel->first_kept = frame;
+    if (!channel->first_out) channel->first_out = frame;
     channel->last_out = frame;
     channel->out_bytes += length;
     return frame;
@@ -55,6 +59,7 @@ bool nv_channel_queue(nv_engine *engine, nv_channel *channel, nv_op *op, int rou
     if (state->first_queued) state->last_queued->next_of_owner = frame;
     else state->first_queued = frame;
     state->last_queued = frame;
+    state->unwritten++;
     frame->owner = state;
     frame->slice = slice;
     channel->out_bytes += (size_t)slice.length;
@@ -85,19 +90,47 @@ void nv_channel_end(nv_engine *engine, nv_channel *channel) {
 }
 
 static uint8_t *payload_of(const nv_outgoing *frame) {
-    if (frame->copy || !frame->slice.length) return frame->copy;
+    if (frame->copy.bytes || !frame->slice.length) return frame->copy.bytes;
     const nv_op *op = frame->owner->op;
     return nv_op_address(op, op->program->steps[frame->slice.step].source, frame->slice.start);
 }
 
+static size_t length_of(const nv_outgoing *frame) {
+    return frame->head_length + (size_t)frame->slice.length;
+}
+
+static void dequeue(nv_engine *engine, nv_channel *channel) {
+    nv_outgoing *frame = channel->first_kept;
+    channel->first_kept = frame->next;
+    channel->kept_position += length_of(frame);
+    if (frame->owner) frame->owner->first_queued = frame->next_of_owner;
+    if (frame->copy.length == LARGE_COPY) nv_release(&engine->pool, frame->copy);
+    else free(frame->copy.bytes);
+    free(frame);
+}
+
+/* Frees the written frames that will not have to go again. */
+static void drop_confirmed(nv_engine *engine, nv_channel *channel) {
+    while (channel->first_kept != channel->first_out &&
+           (!channel->transport->tick ||
+            channel->kept_position + length_of(channel->first_kept) <= channel->transport->confirmed))
+        dequeue(engine, channel);
+}
+
+static void copy_payload(nv_engine *engine, nv_channel *channel, nv_outgoing *frame) {
+    size_t length = (size_t)frame->slice.length;
+    if (!length || frame->copy.bytes || channel->lost) return;
+    nv_buffer copy = length > SMALL_COPY ? nv_allocate(&engine->pool, LARGE_COPY)
+                                         : (nv_buffer){malloc(length), length};
+    if (copy.bytes) memcpy(copy.bytes, payload_of(frame), length);
+    else nv_channel_fail(engine, channel, NV_LOST_BROKEN, nv_no_memory);
+    frame->copy = copy;
+}
+
 void nv_channel_copy_queued(nv_engine *engine, nv_channel *channel, const nv_route_state *state) {
-    for (nv_outgoing *frame = state->first_queued; frame; frame = frame->next_of_owner) {
-        size_t length = (size_t)frame->slice.length;
-        if (!length || frame->copy || channel->lost) continue;
-        uint8_t *copy = malloc(length);
-        if (copy) frame->copy = memcpy(copy, payload_of(frame), length);
-        else nv_channel_fail(engine, channel, NV_LOST_BROKEN, nv_no_memory);
-    }
+    drop_confirmed(engine, channel);
+    for (nv_outgoing *frame = state->first_queued; frame; frame = frame->next_of_owner)
+        copy_payload(engine, channel, frame);
 }
 
 void nv_disown_queued(nv_route_state *state) {
@@ -106,38 +139,49 @@ void nv_disown_queued(nv_route_state *state) {
     state->first_queued = NULL;
 }
 
-static int add_part(struct iovec *parts, int count, size_t *skip, uint8_t *bytes, size_t length) {
-    if (*skip >= length) {
-        *skip -= length;
+static int add_part(struct iovec *parts, int count, uint64_t *skip, uint64_t *left, uint8_t *bytes,
+                    size_t length) {
+    if (*skip >= length || !*left) {
+        *skip -= NV_MIN(*skip, length);
         return count;
     }
-    parts[count] = (struct iovec){bytes + *skip, length - *skip};
+    parts[count] = (struct iovec){bytes + *skip, NV_MIN(length - *skip, *left)};
+    *left -= parts[count].iov_len;
     *skip = 0;
     return count + 1;
 }
 
-static void dequeue(nv_channel *channel) {
-    nv_outgoing *frame = channel->first_out;
-    channel->first_out = frame->next;
-    if (frame->owner) frame->owner->first_queued = frame->next_of_owner;
-    free(frame->copy);
-    free(frame);
+int nv_channel_recall(void *owner, uint64_t position, uint64_t end, struct iovec *parts, int room) {
+    const nv_channel *channel = owner;
+    uint64_t out_position = channel->bytes_sent - channel->out_offset, left = end - position;
+    bool is_old = position < out_position;
+    uint64_t skip = position - (is_old ? channel->kept_position : out_position);
+    int count = 0;
+    for (nv_outgoing *frame = is_old ? channel->first_kept : channel->first_out;
+         frame && left && count < room; frame = frame->next) {
+        count = add_part(parts, count, &skip, &left, frame->head, frame->head_length);
+        if (count == room) break;
+        count = add_part(parts, count, &skip, &left, payload_of(frame), (size_t)frame->slice.length);
+    }
+    return count;
 }
 
 static void account(nv_engine *engine, nv_channel *channel, size_t written) {
     channel->bytes_sent += written;
     channel->out_bytes -= written;
     channel->out_offset += written;
-    for (nv_outgoing *frame; (frame = channel->first_out);) {
-        size_t length = frame->head_length + (size_t)frame->slice.length;
-        if (channel->out_offset < length) break;
-        channel->out_offset -= length;
-        if (frame->owner) {
-            nv_op_advance(frame->owner->op, frame->slice.step, frame->slice.length);
-            nv_schedule(engine, frame->owner->op);
-        }
-        dequeue(channel);
+    for (nv_outgoing *frame; (frame = channel->first_out); channel->first_out = frame->next) {
+        if (channel->out_offset < length_of(frame)) break;
+        channel->out_offset -= length_of(frame);
+        if (!frame->owner) continue;
+        nv_op *op = frame->owner->op;
+        frame->owner->unwritten--;
+        if (channel->transport->tick && !frame->copy.bytes && nv_op_may_overwrite(op, frame->slice))
+            copy_payload(engine, channel, frame);
+        nv_op_advance(op, frame->slice.step, frame->slice.length);
+        nv_schedule(engine, op);
     }
+    drop_confirmed(engine, channel);
 }
 
 /* An RDMA peer polls for a while after the last bytes that it got, so it has to be woken only
@@ -149,30 +193,25 @@ static void wake_after_gap(nv_engine *engine, nv_channel *channel, double starte
 }
 
 bool nv_channel_write(nv_engine *engine, nv_channel *channel) {
-    if (!channel->first_out || !nv_channel_usable(engine, channel)) return false;
+    if (!nv_channel_has_output(channel) || !nv_channel_usable(engine, channel)) return false;
     struct iovec parts[MAX_PARTS];
-    int count = 0;
-    size_t skip = channel->out_offset;
-    for (nv_outgoing *frame = channel->first_out; frame && count < MAX_PARTS - 1;
-         frame = frame->next) {
-        count = add_part(parts, count, &skip, frame->head, frame->head_length);
-        count = add_part(parts, count, &skip, payload_of(frame), (size_t)frame->slice.length);
-    }
+    int count = nv_channel_recall(channel, channel->bytes_sent, UINT64_MAX, parts, MAX_PARTS);
     nv_transport *transport = channel->transport;
-    double started_at = transport->descriptor ? 0 : nv_now();
-    ssize_t written = count ? transport->write(transport, parts, count) : 0;
+    double started_at = nv_is_polled(transport) ? nv_now() : 0;
+    ssize_t written = count || transport->has_own_output ? transport->write(transport, parts, count) : 0;
     if (written < 0) {
         nv_channel_fail(engine, channel, NV_LOST_BROKEN, transport->error);
         return false;
     }
-    if (written && !transport->descriptor) wake_after_gap(engine, channel, started_at);
+    if (written && nv_is_polled(transport)) wake_after_gap(engine, channel, started_at);
     atomic_store_explicit(&engine->heartbeat.peers[channel->link].sent, transport->sent,
                           memory_order_relaxed);
     account(engine, channel, (size_t)written);
     return written > 0;
 }
 
-void nv_channel_clear_output(nv_channel *channel) {
-    while (channel->first_out) dequeue(channel);
+void nv_channel_clear_output(nv_engine *engine, nv_channel *channel) {
+    while (channel->first_kept) dequeue(engine, channel);
+    channel->first_out = NULL;
     channel->out_bytes = channel->out_offset = 0;
 }

@@ -43,7 +43,9 @@ typedef struct {
     nv_transport *transport; /* NULL until attached */
     bool owns_transport, founding, lost, sent_end, received_end;
 
-    nv_outgoing *first_out, *last_out;
+    /* One list: the frames that are written and not yet confirmed, then those to be written. */
+    nv_outgoing *first_kept, *first_out, *last_out;
+    uint64_t kept_position; /* of the list's start, in the stream */
     size_t out_offset, out_bytes;     /* written of the first frame; unwritten in all */
     nv_list waiting[NV_QUEUE_LIMITS]; /* the routes of operations that wait for room in the queue */
     uint64_t bytes_sent;
@@ -72,6 +74,7 @@ typedef struct {
     nv_waker waker;
     pthread_t thread;
     struct pollfd *watched; /* owned by the thread */
+    int watched_room;
     bool running;
     atomic_int callers; /* how many wait for the lock; the thread lets them go first */
 
@@ -80,7 +83,8 @@ typedef struct {
     nv_channel **attached;
     int attached_count;
     bool polled;             /* some transport has no descriptor to wait on */
-    bool striped;            /* some descriptor changes as bytes move, or TLS may hide input */
+    int descriptors;         /* the most that the thread may have to watch */
+    bool hides_input;        /* a caller may leave input behind that no descriptor shows */
     uint64_t *latest_notice; /* per origin, the number of its last notice to all ranks */
     nv_piece *early_notices; /* those that have overtaken an earlier one, over a new link */
     int early_count;
@@ -120,6 +124,22 @@ static inline nv_channel *nv_channel_of(const nv_engine *engine, const nv_op *op
 
 static inline bool nv_channel_usable(const nv_engine *engine, const nv_channel *channel) {
     return !channel->lost && !engine->heartbeat.peers[channel->link].muted;
+}
+
+/* Whether its transport has no descriptor to wait on. */
+static inline bool nv_is_polled(const nv_transport *transport) {
+    return !transport->descriptor && !transport->watch;
+}
+
+static inline bool nv_channel_has_output(const nv_channel *channel) {
+    return channel->first_out || channel->transport->has_own_output;
+}
+
+/* Lets Python know if one of the link's wires has changed. */
+static inline void nv_channel_tell_news(nv_engine *engine, nv_channel *channel) {
+    if (channel->transport->has_news && !channel->received_end)
+        nv_emit(&engine->events, NV_EVENT_WIRES, channel->link, 0, NULL, 0);
+    channel->transport->has_news = false;
 }
 
 /* Stops using a link, and reports it lost to all ranks. A `detail` of nv_no_memory is no fault of

@@ -6,9 +6,9 @@
 #include "core/topics.h"
 #include "python/shared_memory.h"
 #include "python/tls.h"
-#include "transport/sockets.h"
+#include "transport/wires.h"
 
-enum { MAX_WIRES = 256, MAX_LINKS = 65535 };
+enum { MAX_WIRES = 512, MAX_LINKS = 65535 };
 
 static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
@@ -37,25 +37,73 @@ static void engine_free(PyObject *self) {
     nv_free_object(self);
 }
 
-static PyObject *attach_sockets(EngineObject *self, PyObject *arguments) {
-    int link, founding;
-    nv_socket wires[MAX_WIRES];
-    PyObject *list;
-    double interval;
-    if (!PyArg_ParseTuple(arguments, "iO!pd", &link, &PyList_Type, &list, &founding, &interval) ||
-        !nv_is_link(self->engine, link))
-        return NULL;
-    Py_ssize_t count = PyList_Size(list);
-    if (count < 1 || count > MAX_WIRES) return nv_none_or_error(EINVAL);
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (!nv_borrow_socket(self, PyList_GetItem(list, i), &wires[i])) return NULL;
-    nv_transport *transport = nv_sockets_new(wires, (int)count);
+static PyObject *attach_owned(EngineObject *self, int link, nv_transport *transport, bool founding,
+                              double interval) {
     if (!transport) return PyErr_NoMemory();
-    /* With TLS too, a caller may leave input behind that the watched descriptor does not show. */
-    bool striped = count > 1 || wires[0].tls;
-    int error = nv_engine_attach(self->engine, link, transport, true, striped, founding, interval);
+    int error = nv_engine_attach(self->engine, link, transport, true, founding, interval);
     if (error) nv_transport_free(transport);
     return nv_none_or_error(error);
+}
+
+static PyObject *attach_socket(EngineObject *self, PyObject *arguments) {
+    int link, descriptor, founding;
+    double interval;
+    if (!PyArg_ParseTuple(arguments, "iipd", &link, &descriptor, &founding, &interval) ||
+        !nv_is_link(self->engine, link))
+        return NULL;
+    return attach_owned(self, link, nv_bare_socket_new(descriptor), founding, interval);
+}
+
+static PyObject *attach_wires(EngineObject *self, PyObject *arguments) {
+    int link, count, founding;
+    double interval;
+    if (!PyArg_ParseTuple(arguments, "iipd", &link, &count, &founding, &interval) ||
+        !nv_is_link(self->engine, link))
+        return NULL;
+    if (count < 1 || count > MAX_WIRES) return nv_none_or_error(EINVAL);
+    return attach_owned(self, link, nv_wires_new(count), founding, interval);
+}
+
+static PyObject *set_wire(EngineObject *self, PyObject *arguments) {
+    int link, wire, error;
+    PyObject *loans[2];
+    nv_socket data, control;
+    if (!PyArg_ParseTuple(arguments, "iiOO", &link, &wire, &loans[0], &loans[1]) ||
+        !nv_is_link(self->engine, link) || !nv_borrow_socket(self, loans[0], &data) ||
+        !nv_borrow_socket(self, loans[1], &control))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    error = nv_engine_set_wire(self->engine, link, wire, data, control);
+    Py_END_ALLOW_THREADS
+    return nv_none_or_error(error);
+}
+
+static nv_wire_report report_on(nv_engine *engine, int link, int wire) {
+    const nv_transport *transport = engine->channels[link].transport;
+    if (!transport || wire < 0 || wire >= transport->wires) return (nv_wire_report){0};
+    nv_wire_report report = nv_wires_report(transport, wire);
+    if (nv_heartbeat_has_ended(&engine->heartbeat, link, wire)) report.state = NV_WIRE_DOWN;
+    return report;
+}
+
+static PyObject *wire_report(EngineObject *self, PyObject *arguments) {
+    int link, wire;
+    nv_wire_report report;
+    if (!PyArg_ParseTuple(arguments, "ii", &link, &wire) || !nv_is_link(self->engine, link))
+        return NULL;
+    NV_WITH_ENGINE(self->engine, report = report_on(self->engine, link, wire));
+    return Py_BuildValue("iddKK", (int)report.state, report.rate, report.round_trip,
+                         (unsigned long long)report.bytes_sent,
+                         (unsigned long long)report.bytes_received);
+}
+
+static PyObject *expect(EngineObject *self, PyObject *arguments) {
+    int link;
+    double seconds;
+    if (!PyArg_ParseTuple(arguments, "id", &link, &seconds) || !nv_is_link(self->engine, link))
+        return NULL;
+    nv_heartbeat_expect(&self->engine->heartbeat, link, seconds);
+    Py_RETURN_NONE;
 }
 
 static PyObject *attach_cables(EngineObject *self, PyObject *arguments) {
@@ -68,7 +116,7 @@ static PyObject *attach_cables(EngineObject *self, PyObject *arguments) {
     nv_transport *transport = PyCapsule_GetPointer(capsule, NV_TRANSPORT_CAPSULE);
     if (!transport) return NULL;
     return nv_none_or_error(
-        nv_engine_attach(self->engine, link, transport, false, false, true, interval));
+        nv_engine_attach(self->engine, link, transport, false, true, interval));
 }
 
 static PyObject *attach_control(EngineObject *self, PyObject *arguments) {
@@ -79,7 +127,7 @@ static PyObject *attach_control(EngineObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "iOd", &link, &loan, &interval) ||
         !nv_is_link(self->engine, link) || !nv_borrow_socket(self, loan, &socket))
         return NULL;
-    return nv_none_or_error(nv_heartbeat_add(&self->engine->heartbeat, link, socket, interval));
+    return nv_none_or_error(nv_heartbeat_add(&self->engine->heartbeat, link, -1, socket, interval));
 }
 
 static PyObject *run(EngineObject *self, PyObject *Py_UNUSED(unused)) {
@@ -208,8 +256,9 @@ static bool end_channels(nv_engine *engine) {
         nv_channel *channel = engine->attached[i];
         nv_transport *transport = channel->transport;
         nv_channel_end(engine, channel);
-        confirmed &= channel->lost || (channel->received_end && !channel->first_out &&
-                                       (!transport->flushed || transport->flushed(transport)));
+        if (channel->lost || engine->heartbeat.peers[channel->link].gone) continue;
+        confirmed &= channel->received_end && !channel->first_out &&
+                     (!transport->flushed || transport->flushed(transport));
     }
     return confirmed;
 }
@@ -227,7 +276,11 @@ static PyObject *end_control(EngineObject *self, PyObject *Py_UNUSED(unused)) {
 static PyMethodDef methods[] = {
     {"enqueue", NV_METHOD(nv_engine_enqueue), METH_FASTCALL, NULL},
     {"open_sequence", NV_METHOD(nv_open_sequence), METH_VARARGS, NULL},
-    {"attach_sockets", NV_METHOD(attach_sockets), METH_VARARGS, NULL},
+    {"attach_socket", NV_METHOD(attach_socket), METH_VARARGS, NULL},
+    {"attach_wires", NV_METHOD(attach_wires), METH_VARARGS, NULL},
+    {"set_wire", NV_METHOD(set_wire), METH_VARARGS, NULL},
+    {"wire_report", NV_METHOD(wire_report), METH_VARARGS, NULL},
+    {"expect", NV_METHOD(expect), METH_VARARGS, NULL},
     {"attach_memory", NV_METHOD(nv_attach_memory), METH_VARARGS, NULL},
     {"attach_cables", NV_METHOD(attach_cables), METH_VARARGS, NULL},
     {"attach_control", NV_METHOD(attach_control), METH_VARARGS, NULL},

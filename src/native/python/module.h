@@ -13,7 +13,7 @@
 typedef struct {
     PyObject_HEAD
     nv_engine *engine;
-    PyObject *tls_sessions; /* a list of those that it has borrowed, or NULL */
+    PyObject *tls_sessions; /* those that it has borrowed, by descriptor; or NULL */
 } EngineObject;
 
 typedef struct {

@@ -76,7 +76,7 @@ PyObject *nv_attach_memory(EngineObject *self, PyObject *arguments) {
     if (!memory->region.bytes) return nv_none_or_error(EINVAL);
     nv_transport *transport = nv_shared_memory_new(&memory->region, memory->end, socket);
     if (!transport) return PyErr_NoMemory();
-    int error = nv_engine_attach(self->engine, link, transport, true, false, founding, interval);
+    int error = nv_engine_attach(self->engine, link, transport, true, founding, interval);
     if (error) nv_transport_free(transport);
     return nv_none_or_error(error);
 }

@@ -132,8 +132,12 @@ bool nv_borrow_socket(EngineObject *engine, PyObject *loan, nv_socket *socket) {
     }
     SessionObject *session = (SessionObject *)object;
     if (!is_usable(session)) return false;
-    if (!engine->tls_sessions && !(engine->tls_sessions = PyList_New(0))) return false;
-    if (PyList_Append(engine->tls_sessions, object) < 0) return false;
+    if (!engine->tls_sessions && !(engine->tls_sessions = PyDict_New())) return false;
+    /* A descriptor is closed, and so comes again, only after the engine has let go of it. */
+    PyObject *key = PyLong_FromLong(socket->descriptor);
+    int outcome = key ? PyDict_SetItem(engine->tls_sessions, key, object) : -1;
+    Py_XDECREF(key);
+    if (outcome < 0) return false;
     session->lent = true;
     socket->tls = session->tls;
     return true;

@@ -9,20 +9,9 @@
 #include "transport/wire.h"
 
 /* Enough to take a small frame in one read, and little enough to copy when a large one follows. */
-enum { READ_AHEAD = 68 << 10, MAX_PARTS = 64 };
+enum { READ_AHEAD = 68 << 10 };
 /* A large frame is usually followed by another, whose payload should not be copied twice. */
 enum { READ_AHEAD_IN_BULK = 512 };
-
-typedef struct {
-    nv_transport transport;
-    bool drained;      /* the last read came up short, so the one right after it is skipped */
-    bool in_bulk;      /* a large payload has gone straight to its place since the last peek */
-    size_t start, end; /* of what is staged */
-    uint64_t taken;    /* by write */
-    uint8_t staging[NV_MAX_PAYLOAD + sizeof(nv_header)];
-    int count;
-    nv_socket wires[];
-} sockets;
 
 ssize_t nv_socket_send(nv_socket self, const struct iovec *parts, int count) {
     if (self.tls) return nv_tls_send(self.tls, self.descriptor, parts, count);
@@ -38,58 +27,30 @@ const char *nv_socket_error(nv_socket self) {
     return self.tls && nv_tls_problem(self.tls) ? nv_tls_problem(self.tls) : strerror(errno);
 }
 
-static nv_socket wire_at(const sockets *self, uint64_t position) {
-    return self->wires[position / NV_STRIPE_BYTES % (uint64_t)self->count];
+/* The reader */
+
+void nv_reader_open(nv_reader *self, nv_socket socket) {
+    self->socket = socket;
+    self->drained = self->in_bulk = false;
+    self->start = self->end = 0;
+    if (socket.descriptor >= 0) nv_prepare_socket(socket.descriptor);
 }
 
-static size_t room_at(const sockets *self, uint64_t position) {
-    return self->count == 1 ? INT32_MAX : NV_STRIPE_BYTES - position % NV_STRIPE_BYTES;
-}
-
-static ssize_t after_error(sockets *self, nv_socket wire) {
-    if (nv_would_block()) return 0;
-    snprintf(self->transport.error, sizeof self->transport.error, "%s", nv_socket_error(wire));
-    return NV_BROKEN;
-}
-
-static ssize_t write_parts(nv_transport *transport, const struct iovec *parts, int count) {
-    sockets *self = (sockets *)transport;
-    struct iovec offered[MAX_PARTS];
-    size_t room = room_at(self, self->taken);
-    int used = 0;
-    for (; used < NV_MIN(count, MAX_PARTS) && room; used++) {
-        offered[used] = (struct iovec){parts[used].iov_base, NV_MIN(parts[used].iov_len, room)};
-        room -= offered[used].iov_len;
-    }
-    nv_socket wire = wire_at(self, self->taken);
-    ssize_t written = nv_socket_send(wire, offered, used);
-    if (written < 0) written = after_error(self, wire);
-    else self->taken += (uint64_t)written;
-    /* Records that wait for room count as sent, or the peer would never find them overdue. */
-    transport->sent = self->taken + (wire.tls ? nv_tls_uncounted(wire.tls) : 0);
-    return written;
-}
-
-static ssize_t receive(sockets *self, void *to, size_t length) {
+static ssize_t receive(nv_reader *self, void *to, size_t length) {
     if (self->drained) {
         self->drained = false;
         return 0;
     }
-    uint64_t position = self->transport.received;
-    length = NV_MIN(length, room_at(self, position));
-    nv_socket wire = wire_at(self, position);
-    ssize_t count = nv_socket_receive(wire, to, length);
-    if (count < 0) return after_error(self, wire);
-    self->drained = (size_t)count < length && !(wire.tls && nv_tls_has_input(wire.tls));
-    self->transport.received += (uint64_t)count;
+    nv_tls *tls = self->socket.tls;
+    ssize_t count = nv_socket_receive(self->socket, to, length);
+    if (count < 0) return nv_would_block() ? 0 : NV_BROKEN;
+    self->drained = (size_t)count < length && !(tls && nv_tls_has_input(tls));
     return count ? count : NV_CLOSED;
 }
 
-static ssize_t peek(nv_transport *transport, const uint8_t **bytes, size_t expected) {
-    sockets *self = (sockets *)transport;
+ssize_t nv_reader_peek(nv_reader *self, const uint8_t **bytes, size_t expected) {
     if (self->start == self->end) {
-        size_t wanted = NV_MAX(expected + sizeof(nv_header),
-                               self->in_bulk ? READ_AHEAD_IN_BULK : READ_AHEAD);
+        size_t wanted = NV_MAX(expected + NV_HEADERS, self->in_bulk ? READ_AHEAD_IN_BULK : READ_AHEAD);
         ssize_t count = receive(self, self->staging, NV_MIN(wanted, sizeof self->staging));
         if (count <= 0) return count;
         self->in_bulk = false;
@@ -100,12 +61,7 @@ static ssize_t peek(nv_transport *transport, const uint8_t **bytes, size_t expec
     return (ssize_t)(self->end - self->start);
 }
 
-static void consume(nv_transport *transport, size_t length) {
-    ((sockets *)transport)->start += length;
-}
-
-static ssize_t read_into(nv_transport *transport, void *to, size_t length) {
-    sockets *self = (sockets *)transport;
+ssize_t nv_reader_read(nv_reader *self, void *to, size_t length) {
     self->in_bulk |= length > READ_AHEAD;
     if (self->start == self->end) return receive(self, to, length);
     length = NV_MIN(length, self->end - self->start);
@@ -114,23 +70,54 @@ static ssize_t read_into(nv_transport *transport, void *to, size_t length) {
     return (ssize_t)length;
 }
 
-static int descriptor(nv_transport *transport, bool writing) {
-    const sockets *self = (sockets *)transport;
-    return wire_at(self, writing ? self->taken : transport->received).descriptor;
+/* The transport */
+
+typedef struct {
+    nv_transport transport;
+    nv_reader reader;
+} bare_socket;
+
+static nv_reader *reader_of(nv_transport *transport) { return &((bare_socket *)transport)->reader; }
+
+static ssize_t explained(nv_transport *transport, ssize_t count) {
+    if (count == NV_BROKEN)
+        snprintf(transport->error, sizeof transport->error, "%s",
+                 nv_socket_error(reader_of(transport)->socket));
+    return count;
 }
 
-nv_transport *nv_sockets_new(const nv_socket *wires, int count) {
-    sockets *self = malloc(sizeof *self + sizeof *wires * (size_t)count);
+static ssize_t write_parts(nv_transport *transport, const struct iovec *parts, int count) {
+    ssize_t written = nv_socket_send(reader_of(transport)->socket, parts, count);
+    if (written < 0) return nv_would_block() ? 0 : explained(transport, NV_BROKEN);
+    transport->sent += (uint64_t)written;
+    return written;
+}
+
+static ssize_t peek(nv_transport *transport, const uint8_t **bytes, size_t expected) {
+    return explained(transport, nv_reader_peek(reader_of(transport), bytes, expected));
+}
+
+static void consume(nv_transport *transport, size_t length) {
+    reader_of(transport)->start += length;
+    transport->received += length;
+}
+
+static ssize_t read_into(nv_transport *transport, void *to, size_t length) {
+    ssize_t count = nv_reader_read(reader_of(transport), to, length);
+    if (count > 0) transport->received += (uint64_t)count;
+    return explained(transport, count);
+}
+
+static int descriptor_of(nv_transport *transport, bool writing) {
+    (void)writing;
+    return reader_of(transport)->socket.descriptor;
+}
+
+nv_transport *nv_bare_socket_new(int descriptor) {
+    bare_socket *self = malloc(sizeof *self);
     if (!self) return NULL;
     self->transport = (nv_transport){.write = write_parts, .peek = peek, .read = read_into,
-                                     .consume = consume, .descriptor = descriptor};
-    self->drained = self->in_bulk = false;
-    self->start = self->end = 0;
-    self->taken = 0;
-    self->count = count;
-    for (int i = 0; i < count; i++) {
-        self->wires[i] = wires[i];
-        nv_prepare_socket(wires[i].descriptor);
-    }
+                                     .consume = consume, .descriptor = descriptor_of};
+    nv_reader_open(&self->reader, (nv_socket){descriptor, NULL});
     return &self->transport;
 }

@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
@@ -117,4 +118,15 @@ ssize_t nv_send(int descriptor, const struct iovec *parts, int count) {
 /* macOS reports ENOBUFS when it is short of socket memory for a moment. */
 bool nv_would_block(void) {
     return errno == EAGAIN || errno == EWOULDBLOCK || errno == EINTR || errno == ENOBUFS;
+}
+
+bool nv_is_acknowledged(int descriptor) {
+    int unacknowledged = 0;
+#ifdef SO_NWRITE
+    socklen_t length = sizeof unacknowledged;
+    getsockopt(descriptor, SOL_SOCKET, SO_NWRITE, &unacknowledged, &length);
+#else
+    ioctl(descriptor, TIOCOUTQ, &unacknowledged);
+#endif
+    return !unacknowledged;
 }

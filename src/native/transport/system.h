@@ -56,5 +56,7 @@ void nv_wake(int descriptor, uint64_t token);
 void nv_prepare_socket(int descriptor);
 ssize_t nv_send(int descriptor, const struct iovec *parts, int count);
 bool nv_would_block(void);
+/* Whether the peer's kernel has acknowledged all that was sent on a socket. */
+bool nv_is_acknowledged(int descriptor);
 
 #endif

@@ -5,6 +5,7 @@
 #ifndef NV_TRANSPORT_H
 #define NV_TRANSPORT_H
 
+#include <poll.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -58,6 +59,22 @@ struct nv_transport {
     /* Only for a transport whose bytes cost nothing to leave where they are: how many have arrived
      * and are not consumed. */
     size_t (*unread)(nv_transport *self);
+
+    /* Only for a transport over several wires, which may have to send bytes again. The engine keeps
+     * what `write` has taken, until it is `confirmed`. */
+    uint64_t confirmed;
+    /* The engine's. Points at the stream from a position that is not confirmed, to at most `end`.
+     * Returns how many of the `count` parts it has filled. */
+    int (*recall)(void *owner, uint64_t position, uint64_t end, struct iovec *parts, int count);
+    void *owner;
+    /* In place of `descriptor`: fills in one entry for each of its `wires`. */
+    void (*watch)(nv_transport *self, struct pollfd *watched, bool reading);
+    int wires;
+    /* Called once per heartbeat. */
+    void (*tick)(nv_transport *self, double elapsed);
+    bool has_own_output; /* it needs a call of `write`, if only with no parts */
+    bool has_news;       /* a wire has ended, fallen silent or spoken again; the engine clears it */
+
     /* Frees what it holds besides its own allocation. May be NULL. */
     void (*release)(nv_transport *self);
 };

@@ -1,4 +1,4 @@
-/* The bytes on a link. wire/frames.py and wire/control.py say the same, and explain the fields. */
+/* The bytes on a link. wire/pieces.py, frames.py and control.py say the same, and explain them. */
 #ifndef NV_WIRE_H
 #define NV_WIRE_H
 
@@ -8,7 +8,10 @@
 #error "the native engine needs a little-endian CPU"
 #endif
 
-#define NV_STRIPE_BYTES (256 << 10)
+#define NV_WINDOW (16 << 20)
+#define NV_MAX_PIECE (2 << 20)
+#define NV_PROBE UINT64_MAX
+#define NV_MAX_PROBE (32 << 10)
 #define NV_MAX_PAYLOAD (256 << 10)
 #define NV_MAX_EARLY_NOTICES 1024
 #define NV_MAX_CALL (1 << 10)
@@ -19,6 +22,14 @@
 #define NV_GRAIN 16
 #define NV_TAG_BYTES 12
 #define NV_TOPIC_BYTES 16
+
+typedef struct {
+    uint64_t position;
+    uint64_t confirmed;
+    uint64_t arrived_at;
+    uint32_t arrived;
+    uint32_t length;
+} nv_piece_header;
 
 enum { NV_DATA = 1, NV_NOTICE, NV_END };
 enum { NV_ASKS = 1 };
@@ -50,6 +61,7 @@ typedef struct {
     uint8_t padding[7];
 } nv_control;
 
-_Static_assert(sizeof(nv_header) == 48 && sizeof(nv_control) == 24, "the wire has no padding");
+_Static_assert(sizeof(nv_piece_header) == 32 && sizeof(nv_header) == 48 && sizeof(nv_control) == 24,
+               "the wire has no padding");
 
 #endif

@@ -26,7 +26,7 @@ from nuvec.config.options import Backend, Options
 from nuvec.errors import NuvecError
 from nuvec.forming import assemble
 from nuvec.observe.asking import status_of
-from nuvec.observe.stats import LinkStats, OperationStats, Stats, Transport
+from nuvec.observe.stats import LinkStats, OperationStats, Stats, Transport, of_wires
 from nuvec.observe.status import Status
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.waiting import ctrl_c
@@ -248,18 +248,24 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
         """Totals since forming, as plain data.
 
         operations: per kind of call that succeeded, its `count`, `bytes` and `wait_seconds`
-        links:      per rank that this one has a link to, `bytes_sent` and `bytes_received`
+        links:      per rank that this one has a link to, `bytes_sent`, `bytes_received` and, over
+                    TCP, the state, rate and delay of each of its `wires`
         transports: per such rank, "rdma", "shared_memory" or "tcp"
         """
         session, communicator = self._scope.session, self._scope.communicator
         ranks = communicator.relay.rank_of
         traffic = {peer: counts for peer, counts in session.traffic().items() if peer in ranks}
+        menders = session.engine.menders
         not_tcp: dict[int, Transport] = dict.fromkeys(session.cabled, "rdma")
         not_tcp.update(dict.fromkeys(session.sharing, "shared_memory"))
         return {
             "operations": cast(dict[str, OperationStats], session.totals(communicator)),
             "links": {
-                ranks[peer]: LinkStats(bytes_sent=sent, bytes_received=received)
+                ranks[peer]: LinkStats(
+                    bytes_sent=sent,
+                    bytes_received=received,
+                    wires=of_wires(menders[peer].status()) if peer in menders else [],
+                )
                 for peer, (sent, received) in traffic.items()
             },
             "transports": {ranks[peer]: not_tcp.get(peer, "tcp") for peer in traffic},

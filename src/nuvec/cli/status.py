@@ -127,6 +127,16 @@ def _rank_lines(rank: RankStatus, size: int) -> Iterator[str]:
             f"{'s' * (each['count'] != 1)} of {each['bytes']:,} bytes from rank {each['sender']}"
             f"{where(each['group'])}, with {tags}"
         )
+    for link in rank["links"]:
+        for number, wire in enumerate(link["wires"]):
+            figures = [
+                " to ".join(filter(None, wire["addresses"])),
+                f"{wire['rate'] * 8e-6:,.0f} Mbit/s" if wire["rate"] else "",
+                f"{wire['delay'] * 1e3:.2f} ms" if wire["delay"] else "",
+                "encrypted" if wire["encrypted"] else "",
+            ]
+            name = f"wire {number} to rank {link['peer']}"
+            yield f"  {wire['state']:>9}  {', '.join(filter(None, [name, *figures]))}"
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -20,6 +20,8 @@ from nuvec.config.textfile import described, located
 from nuvec.errors import ConfigError
 
 FIRST_LAUNCHER_PORT = 32323
+MAX_WIRES = 64  # a handshake has one bit for each
+
 _EXAMPLE = '[["10.0.0.1:32323"], ["10.0.0.2:32323"]]'
 ONE_RANK = (
     "Addresses in one pair of brackets are the wires of one rank. For several machines, give each "
@@ -136,11 +138,8 @@ def _ranks(hosts: object) -> list[list[Address]]:
         raise ConfigError(f"the list is empty, so it has no ranks. Write one like {_EXAMPLE}.")
     ranks = [_wires(rank, entry) for rank, entry in enumerate(hosts)]
     for rank, wires in enumerate(ranks):
-        if len(wires) != len(ranks[0]):
-            raise ConfigError(
-                f"uneven wire counts: rank 0 has {len(ranks[0])} and rank {rank} has "
-                f"{len(wires)}. Give every rank the same number of addresses."
-            )
+        if len(wires) > MAX_WIRES:
+            raise ConfigError(f"rank {rank} has {len(wires)} addresses. The limit is {MAX_WIRES}.")
     _refuse_repeats(ranks)
     return ranks
 

@@ -27,6 +27,7 @@ import msgspec
 
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.engines.program import Program
+from nuvec.net.mending import Mender
 from nuvec.net.network import Link
 
 UNLIMITED = 1 << 62
@@ -49,6 +50,7 @@ class EventKind(enum.IntEnum):
     NO_MEMORY = 5  # this engine could not allocate, and has stopped the link or operation concerned
     CRASHED = 6  # an exception has escaped one of this engine's tasks; `data` describes it
     CALL_FAILED = 7  # one that native code made alone; `data` is for runtime/sequences.py
+    WIRES = 8  # one of link `rank` has changed. The native engine tells its mender, and no one else
 
 
 class Event(NamedTuple):
@@ -111,6 +113,7 @@ class Operation(Protocol):
 
 class Engine(Protocol):
     name: str
+    menders: dict[int, Mender]  # of the links over TCP, by index
 
     def compile(self, program: Program) -> Any:
         """Turn a program into what `enqueue` takes."""

@@ -11,11 +11,13 @@ import numpy as np
 
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.config import thresholds
-from nuvec.engines.base import Settings
+from nuvec.engines.base import EventKind, Settings
 from nuvec.engines.program import Program
 from nuvec.errors import ConfigError
 from nuvec.net import service
+from nuvec.net.mending import Connections, Mender, WireReport
 from nuvec.net.network import Link
+from nuvec.net.stream import Loan
 from nuvec.wire.control import heartbeat_interval
 
 try:
@@ -26,6 +28,7 @@ else:
     _IMPORT_ERROR = None
 
 _NOWHERE = (-1, 0)
+_NO_LOAN: Loan = (-1, None)
 
 
 def is_built() -> bool:
@@ -91,6 +94,7 @@ class NativeEngine:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._events_descriptor = -1
+        self.menders: dict[int, Mender] = {}
         interval = heartbeat_interval(settings.timeout)
         engine = _native.Engine(
             settings.rank, settings.links, settings.framed, settings.timeout, interval, _tuning()
@@ -100,14 +104,13 @@ class NativeEngine:
         self.enqueue = engine.enqueue
         self.open_sequence = engine.open_sequence
         self.queue = partial(_native.Queue, engine, thresholds.YIELD_SECONDS)
-        self.events = engine.events
         self.tell = engine.tell
         self.alarm = engine.alarm
         self.pause = engine.pause
         self.discard = engine.discard
         self.traffic = engine.traffic
         self.unexpected_bytes = engine.unexpected_bytes
-        self.mute = engine.mute
+        self.expect = engine.expect
         self.end_data = engine.end_data
         self.end_control = engine.end_control
 
@@ -124,14 +127,36 @@ class NativeEngine:
 
     def attach(self, index: int, link: Link, founding: bool) -> None:
         interval = heartbeat_interval(link.peer_timeout)
+        if link.mender:
+            self._engine.attach_wires(index, len(link.mender.wires), founding, interval)
+            self.menders[index] = link.mender
+            link.mender.start(self)
+            return
         if link.memory:
             waker = link.data[0].socket.fileno()
             self._engine.attach_memory(index, link.memory, waker, founding, interval)
         elif link.data:
-            sockets = [stream.lend() for stream in link.data]
-            self._engine.attach_sockets(index, sockets, founding, interval)
+            self._engine.attach_socket(index, link.data[0].socket.fileno(), founding, interval)
         for stream in link.control:
             self._engine.attach_control(index, stream.lend(), interval)
+
+    def set_wire(self, peer: int, wire: int, connections: Connections | None) -> None:
+        data, control = [each.lend() for each in connections] if connections else [_NO_LOAN] * 2
+        self._engine.set_wire(peer, wire, data, control)
+
+    def wire_report(self, peer: int, wire: int) -> WireReport:
+        return WireReport(*self._engine.wire_report(peer, wire))
+
+    def events(self) -> list[tuple[int, int, int, bytes]]:
+        events = self._engine.events()
+        for peer in {event[1] for event in events if event[0] == EventKind.WIRES}:
+            service.call_soon(self.menders[peer].review)
+        return [event for event in events if event[0] != EventKind.WIRES]
+
+    def mute(self, peer: int, muted: bool) -> None:
+        self._engine.mute(peer, muted)
+        if peer in self.menders:
+            self.menders[peer].is_muted = muted
 
     def attach_cables(self, peer: int, transport: object) -> None:
         """Borrow the RDMA cables to a peer, given as a capsule."""
@@ -142,6 +167,8 @@ class NativeEngine:
         service.loop().add_reader(self._events_descriptor, on_events)
 
     async def stop(self) -> None:
+        for mender in self.menders.values():
+            await mender.stop()
         if self._events_descriptor >= 0:
             service.loop().remove_reader(self._events_descriptor)
             self._events_descriptor = -1

@@ -18,7 +18,8 @@ from nuvec.errors import NoRouteError, NuvecError
 from nuvec.forming.condition import Condition
 from nuvec.net import service, sockets
 from nuvec.net.dialler import Dialler
-from nuvec.net.listener import Handlers, Listener, status_handlers
+from nuvec.net.listener import Handlers, Listener, resume_handlers, status_handlers
+from nuvec.net.mending import Mender
 from nuvec.net.network import Link, Network
 from nuvec.net.pending import PendingLink
 from nuvec.net.stream import Stream, receive_exactly
@@ -69,6 +70,9 @@ class RingNetwork(Network):
         self._all_formed_by = anyio.current_time() + options.form_timeout
         take = functools.partial(self._consider, accepted=True)
         listener.hand_over(Handlers(terms, self._admit, take, self._fail))
+        listener.also_serve(resume_handlers(terms, self._mender_for, self._fail))
+        for link in self._linked.values():
+            self._watch(link)
         listener.also_serve(status_handlers(terms, lambda everyone: self.survey(everyone)))
 
     async def connect(self, peer: int) -> None:
@@ -112,6 +116,13 @@ class RingNetwork(Network):
         self._new_links.clear()
         self._change.notify_all()
 
+    def _mender_for(self, peer: int) -> Mender | None:
+        return self._linked[peer].mender if peer in self._linked else None
+
+    def _watch(self, link: Link) -> None:
+        if link.mender:
+            link.mender.on_error = self._fail
+
     def _admit(self, caller: Terms) -> Verdict:
         return Verdict.BUSY if caller.rank in self._linked else Verdict.WELCOME
 
@@ -144,23 +155,14 @@ class RingNetwork(Network):
             self._change.notify_all()
 
     async def _dial(self, peer: int, addresses: list[Address], attempt: _Attempt) -> None:
-        timeout = min(sockets.CONNECT_TIMEOUT, self._options.timeout / (len(addresses) + 1))
+        timeout = min(sockets.CONNECT_TIMEOUT, self._options.timeout / 2)
         for pause in sockets.backoff():
-            refusals = []
-            for address in addresses:
-                while (peer, False) in self._candidates:
-                    await self._change.wait()
-                try:
-                    pending = await attempt.dialler.dial([address], timeout)
-                except NuvecError as error:
-                    refusals.append(error)
-                else:
-                    if pending is not None:
-                        self._consider(pending, accepted=False)
-                    elif attempt.dialler.was_busy and anyio.current_time() < self._all_formed_by:
-                        attempt.scope.deadline = self._deadline()  # the peer may still be forming
-            if len(refusals) == len(addresses):
-                raise refusals[0]
+            while (peer, False) in self._candidates:
+                await self._change.wait()
+            if pending := await attempt.dialler.dial(addresses, timeout):
+                self._consider(pending, accepted=False)
+            elif attempt.dialler.was_busy and anyio.current_time() < self._all_formed_by:
+                attempt.scope.deadline = self._deadline()  # the peer may still be forming
             await anyio.sleep(pause)
 
     def _consider(self, pending: PendingLink, *, accepted: bool) -> None:
@@ -181,6 +183,7 @@ class RingNetwork(Network):
             current = self._candidates.get(place) is pending
             if chosen and current and peer not in self._linked and not self._closed:
                 self._linked[peer], kept = pending.link(), True
+                self._watch(self._linked[peer])
                 self._new_links.append(self._linked[peer])
                 if attempt := self._attempts.get(peer):
                     attempt.scope.cancel()

@@ -23,6 +23,7 @@ class Directory:
     def __init__(self, setup: Setup, records: Mapping[int, Record]) -> None:
         """`records` is kept up to date by its owner."""
         self.own_hosts: dict[int, str] = {}  # this rank's IP address on its last link to each
+        self.absent: list[Address] = []  # those of its addresses that `listen` could not bind
         self._rank, self._known, self._records = setup.rank, known_addresses(setup), records
         self._has_hostfile = isinstance(setup, RingSetup)
 
@@ -68,8 +69,9 @@ class Directory:
             bound.append(await listen_on(host, 0, rank, options))
         elif not bound:
             peers = [each for peer, host in self._known.items() if peer != rank for each in host]
-            for address in self._known[rank]:
-                bound += await sockets.listen(address, rank, options, peers)
+            self.absent = await sockets.listen_on_some(
+                self._known[rank], bound, rank, options, peers
+            )
         local = [sock.getsockname() for sock in bound]
         addresses = [Address(names.host_of(name), name[1]) for name in local]
         return str(min(addresses, key=lambda address: address.is_loopback))

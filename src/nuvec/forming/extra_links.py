@@ -115,20 +115,18 @@ class ExtraLinks:
     async def _dial(self, peer: int) -> None:
         dialler = Dialler(self._terms, self._options, peer)
         addresses = [address for address in self._hosts[peer] if address.port]
-        pauses, timeout = sockets.backoff(), self._patience / len(addresses)
-        while addresses:
+        for pause in sockets.backoff():
             pending = None
-            with contextlib.suppress(NuvecError):  # Another job has that address.
-                pending = await dialler.dial(addresses[:1], timeout)
+            with contextlib.suppress(NuvecError):  # Another job has those addresses.
+                pending = await dialler.dial(addresses, self._patience)
             if pending and self._scope.cancel_called:
                 return pending.close()
             if pending:
                 self._made[peer] = pending
                 return await self._prove(pending)
-            if dialler.was_busy:  # It has yet to hear that the ring is whole.
-                await anyio.sleep(next(pauses))
-            else:
-                del addresses[0]
+            if not dialler.was_busy:  # If it is, it has yet to hear that the ring is whole.
+                break
+            await anyio.sleep(pause)
         self._stop_waiting()
 
     async def _prove(self, pending: PendingLink) -> None:

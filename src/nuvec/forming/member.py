@@ -282,6 +282,7 @@ class Member:
         address = await self._directory.listen(self._bound, self.options)
         handlers = Handlers(self._terms, self._admit, self._take, self._on_error)
         self._listener = Listener(handlers, self.options, self._bound)
+        self._listener.absent = self._directory.absent
         await self._listener.open(())
         self._gossip.update(address=address)
         self._step_soon()

@@ -54,6 +54,12 @@ class _MlxRing(Forming[Network]):
         self._last_error = "no answer"
 
     async def _work(self) -> None:
+        for rank, host in enumerate(self._hosts):
+            if len(host) != self._wires:
+                raise ConfigError(
+                    f"rank {self._rank} has {self._wires} address(es) and rank {rank} has "
+                    f'{len(host)}. With wire="mlx", list the same number for every rank.'
+                )
         check_next_rank(self._hosts, self._rank)
         own = self._hosts[self._rank]
         peers = [address for host in self._hosts if host is not own for address in host]

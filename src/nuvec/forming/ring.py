@@ -81,13 +81,8 @@ def describe(hosts: Sequence[Sequence[Address]]) -> list[str]:
 
 
 def check_next_rank(hosts: Sequence[Sequence[Address]], rank: int) -> None:
-    """Raise `ConfigError` unless `rank` has an address to dial on each of its wires."""
+    """Raise `ConfigError` unless `rank` has real addresses to dial."""
     following = (rank + 1) % len(hosts)
-    if len(hosts[following]) != len(hosts[rank]):
-        raise ConfigError(
-            f"rank {rank} has {len(hosts[rank])} address(es) and rank {following} has "
-            f"{len(hosts[following])}. List one address per wire for every rank."
-        )
     for address in hosts[following]:
         if address.port == 0:
             raise ConfigError(
@@ -133,7 +128,7 @@ class _Ring(Forming[Network]):
         await self._listener.open(own, peers)
         if self._terms.instance == ENDING:  # A rank may have lost both its neighbours.
             for peer, host in enumerate(self._hosts):
-                if peer != self._terms.rank and len(host) == len(own) and host[0].port:
+                if peer != self._terms.rank and host[0].port:
                     self._tasks.start_soon(self._tell_of_the_end, peer)
             return
         for pause in sockets.backoff():
@@ -181,7 +176,8 @@ class _Ring(Forming[Network]):
         self._exchanges[side] = exchange
         self._state.linked(side, is_tcp=not pending.memory)
         if self._terms.size == 2 and len(self._exchanges) == 2:
-            self._same_path = _same_path_wires(*(each.pending for each in self._exchanges.values()))
+            sides = (LEFT, RIGHT) if self._terms.rank == 0 else (RIGHT, LEFT)
+            self._same_path = _same_path_wires(*(self._exchanges[each].pending for each in sides))
         self._tasks.start_soon(self._run, exchange)
         return exchange
 
@@ -254,8 +250,8 @@ class _Ring(Forming[Network]):
             exchange.close()
 
     def _network(self) -> Network:
-        left, right = (self._exchanges[side].pending.link() for side in (LEFT, RIGHT))
-        links = [left, right]
+        left, right = (self._exchanges[side].pending for side in (LEFT, RIGHT))
+        links = [left.link(), right.link()]
         if self._terms.size == 2:
             same_path = set(self._same_path) & set(self._exchanges[LEFT].heard.same_path)
             to_zero, to_one = (left, right) if self._terms.rank == 0 else (right, left)
@@ -272,19 +268,30 @@ class _Ring(Forming[Network]):
         )
 
 
-def _same_path_wires(one: PendingLink, other: PendingLink) -> tuple[int, ...]:
-    """The wires on which both links join the same two IP addresses."""
-    return tuple(wire for wire in sorted(one.paths) if one.paths[wire] == other.paths[wire])
+def _same_path_wires(to_zero: PendingLink, to_one: PendingLink) -> tuple[int, ...]:
+    """The wires to rank 1 that join the same two IP addresses as one to rank 0."""
+    return tuple(wire for wire, path in to_one.paths.items() if path in to_zero.paths.values())
 
 
-def _merge(to_zero: Link, to_one: Link, same_path: set[int]) -> Link:
+def _merge(to_zero: PendingLink, to_one: PendingLink, same_path: set[int]) -> Link:
     """The one link of a ring of two. A second connection over the same path would add nothing."""
-    for wire in same_path:
-        to_one.data[wire].close()
-        to_one.control[wire].close()
-    kept = [wire for wire in range(len(to_one.data)) if wire not in same_path]
+    link, other = to_zero.link(), to_one.link()
+    if not (link.mender and other.mender):  # It is in shared memory.
+        other.close()
+        return link
+    kept = []
+    for wire in other.mender.wires:
+        if wire.number not in same_path:
+            kept.append(wire)
+        elif wire.connections:
+            wire.connections.close()
+            for twin in link.mender.wires:  # Rank 0 can now tell at once that rank 1 has ended.
+                if to_zero.paths.get(twin.number) == to_one.paths[wire.number]:
+                    twin.route = twin.route or wire.route
+    link.mender.wires = [*link.mender.wires, *kept]
+    added = [wire.connections for wire in kept if wire.connections]
     return dataclasses.replace(
-        to_zero,
-        data=to_zero.data + tuple(to_one.data[wire] for wire in kept),
-        control=to_zero.control + tuple(to_one.control[wire] for wire in kept),
+        link,
+        data=link.data + tuple(each.data for each in added),
+        control=link.control + tuple(each.control for each in added),
     )

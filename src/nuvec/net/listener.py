@@ -1,5 +1,6 @@
 """A rank's listening sockets: authenticates callers, and bounds what strangers can use up."""
 
+import contextlib
 import logging
 import socket
 import time
@@ -14,11 +15,13 @@ from anyio.abc import TaskGroup
 from nuvec.config import descriptors
 from nuvec.config.addresses import Address
 from nuvec.config.options import Options, keeps_to_loopback, key_bytes
+from nuvec.errors import ConfigError
 from nuvec.net import names, service, shared_memory, sockets, tls
 from nuvec.net.farewell import JobEnded
 from nuvec.net.handshaking import MLX_HINT, shake_hands
+from nuvec.net.mending import Mender
 from nuvec.net.network import Surveyor, no_group
-from nuvec.net.pending import PendingLink, connections_of
+from nuvec.net.pending import PendingLink
 from nuvec.net.shared_memory import Memory
 from nuvec.net.status import Responder
 from nuvec.net.stream import Stream
@@ -28,7 +31,7 @@ from nuvec.wire.handshake import NO_JOB, Purpose, Terms, Verdict
 MAX_HANDSHAKES = 32  # connections in mid-handshake; macOS gives a whole process 256 descriptors
 HANDSHAKE_DEADLINE = 3.0
 _LOG_INTERVAL = 10.0
-_RETRY_PAUSE = 0.05
+_RETRY_PAUSE, _BIND_PAUSE = 0.05, 1.0
 _TRIES_BEFORE_SHORTAGE = 4  # other threads may hold the last descriptors for a moment
 
 logger = logging.getLogger("nuvec")
@@ -52,6 +55,32 @@ def status_handlers(terms: Terms, survey: Surveyor) -> Handlers:
     """For `also_serve`, on the rank that `terms` describes."""
     responder, terms = Responder(survey), replace(terms, purpose=Purpose.STATUS, wires=1)
     return Handlers(terms, responder.admit, responder.take, lambda error: None)
+
+
+def resume_handlers(
+    terms: Terms, mender_for: Callable[[int], Mender | None], on_error: Callable[[Exception], None]
+) -> Handlers:
+    """For `also_serve`, on the rank that `terms` describes. `mender_for` takes a peer."""
+
+    def admit(caller: Terms) -> Verdict:
+        mender = mender_for(caller.rank)
+        is_welcome = mender and mender.admits(caller.instance, caller.wire)
+        return Verdict.WELCOME if is_welcome else Verdict.BUSY
+
+    def take(pending: PendingLink) -> None:
+        mender, wire = mender_for(pending.peer.rank), pending.peer.wire
+        if mender and (connections := pending.connections(wire)):
+            mender.accept(wire, connections)
+        else:
+            pending.close()
+
+    terms = replace(terms, purpose=Purpose.RESUME, job=NO_JOB, shared_memory=False)
+    return Handlers(terms, admit, take, on_error)
+
+
+def _place_of(caller: Terms) -> tuple[Purpose, int, int]:
+    """What a dial shares with the one that it replaces. Each wire is resumed on its own."""
+    return caller.purpose, caller.rank, caller.wire if caller.purpose is Purpose.RESUME else 0
 
 
 class _Refusals:
@@ -87,7 +116,7 @@ class Listener:
         self._certificate: tls.Certificate | None = None
         self._handshaking: dict[Stream, Address] = {}  # oldest first
         self._said_hello: set[Stream] = set()  # those whose hello was well-formed
-        self._partial: dict[tuple[Purpose, int], PendingLink] = {}  # each with its rank
+        self._partial: dict[tuple[Purpose, int, int], PendingLink] = {}  # by `_place_of`
         self._others: dict[Purpose, Handlers] = {}
         self._lease: Lease | None = None
         self._status_while_forming = status_handlers(handlers.terms, no_group)
@@ -95,6 +124,7 @@ class Listener:
         self._only_here = ""  # for a rank that others may be dialling by its name, in vain
         self._scope = anyio.CancelScope()
         self.closed = False
+        self.absent: list[Address] = []  # this rank's, which it binds once the machine has them
 
     async def open(self, addresses: Sequence[Address], peers: Sequence[Address] = ()) -> None:
         """Start accepting, on `addresses` unless sockets were given. Raises `ConfigError`."""
@@ -102,8 +132,10 @@ class Listener:
             self._certify()
         if not self._sockets:
             rank = self._handlers.terms.rank
+            self.absent = await sockets.listen_on_some(
+                addresses, self._sockets, rank, self._options, peers
+            )
             for address in addresses:
-                self._sockets += await sockets.listen(address, rank, self._options, peers)
                 if keeps_to_loopback(self._options) and not address.is_loopback:
                     self._only_here = (
                         f"Rank {rank} has no key, so it takes {address.host} for loopback, where "
@@ -160,9 +192,21 @@ class Listener:
                 async with anyio.create_task_group() as tasks:
                     for sock in self._sockets:
                         tasks.start_soon(self._accept, sock, tasks)
+                    await self._bind_absent(tasks)
         except Exception as error:
             self.close()
             self._handlers.on_error(service.first_cause(error))
+
+    async def _bind_absent(self, tasks: TaskGroup) -> None:
+        while self.absent:
+            await anyio.sleep(_BIND_PAUSE)
+            count, rank = len(self._sockets), self._handlers.terms.rank
+            for address in self.absent:
+                with contextlib.suppress(ConfigError):
+                    self._sockets += await sockets.listen(address, rank, self._options)
+                    self.absent = [each for each in self.absent if each != address]
+            for sock in self._sockets[count:]:
+                tasks.start_soon(self._accept, sock, tasks)
 
     async def _accept(self, sock: socket.socket, tasks: TaskGroup) -> None:
         failures = 0  # in a row, with no caller to drop in order to free a descriptor
@@ -234,7 +278,7 @@ class Listener:
         if handlers is None and not isinstance(error, TimeoutError):
             listener = self._lease or self
             handlers = listener._others.get(Purpose.DIRECT, listener._handlers)
-        return handlers is not None and handlers.terms.purpose is Purpose.DIRECT
+        return handlers is not None and handlers.terms.purpose in (Purpose.DIRECT, Purpose.RESUME)
 
     def _handlers_for(self, caller: Terms | None) -> Handlers | None:
         if caller is None:
@@ -244,6 +288,8 @@ class Listener:
             return other
         if caller.purpose is Purpose.STATUS:
             return self._status_while_forming
+        if caller.purpose is Purpose.RESUME:
+            return None
         if self._handlers.terms.purpose is not Purpose.MEMBERSHIP or caller.job == NO_JOB:
             return self._handlers
         return lease._handlers if lease and lease._handlers.terms.job == caller.job else None
@@ -272,7 +318,7 @@ class Listener:
     def _collect(
         self, stream: Stream, memory: Memory | None, caller: Terms, handlers: Handlers
     ) -> None:
-        place = caller.purpose, caller.rank
+        place = _place_of(caller)
         pending = self._partial.pop(place, None)
         if pending is not None and (
             (pending.peer.instance, pending.peer.attempt) != (caller.instance, caller.attempt)
@@ -280,13 +326,13 @@ class Listener:
         ):
             pending.close()
             pending = None
-        pending = self._partial[place] = pending or PendingLink(caller)
+        pending = self._partial[place] = pending or PendingLink(caller.target, caller)
         try:
             pending.add(caller.wire, caller.control, stream, memory)
         except OSError:
             self._partial.pop(place).close()
             return
-        if set(pending.streams) == set(connections_of(caller)):
+        if pending.complete(caller):
             handlers.take(self._partial.pop(place))
 
     def _drop_partial(self) -> None:

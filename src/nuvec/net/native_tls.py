@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from nuvec.config.options import ENCRYPT, OPENSSL, Options
 from nuvec.errors import ConfigError
-from nuvec.net.stream import Bytes, Loan, NonBlockingStream, Stream, wait_readable, wait_writable
+from nuvec.net.stream import Bytes, Loan, Stream, wait_readable, wait_writable
 
 try:
     from nuvec import _native
@@ -74,7 +74,7 @@ def is_used(options: Options) -> bool:
     return options.engine != "stream" and problem() is None
 
 
-class NativeTlsStream(NonBlockingStream):
+class NativeTlsStream(Stream):
     """A connection inside TLS. A cancelled send leaves it broken."""
 
     def __init__(self, plain: Stream, *identity: bytes) -> None:

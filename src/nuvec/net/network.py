@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from nuvec.errors import NoRouteError
 from nuvec.net import service
+from nuvec.net.mending import Mender
 from nuvec.net.shared_memory import Memory
-from nuvec.net.stream import Stream
+from nuvec.net.stream import Stream, has_unacknowledged
 from nuvec.wire.status import Survey
 
 # Takes whether to ask the other ranks too. Gives `None` while this rank is in no group.
@@ -25,13 +26,24 @@ class Link:
     """
 
     peer: int
-    data: tuple[Stream, ...]  # one per wire; the engine stripes one byte stream across them
-    control: tuple[Stream, ...]  # one per wire, for heartbeats
+    data: tuple[Stream, ...]  # one for each wire that answered while the link was formed
+    control: tuple[Stream, ...]  # likewise, for heartbeats
     peer_timeout: float  # the peer's `timeout`, which sets how often it needs heartbeats
     # If the ends share memory, it carries the data, and the first data connection only wakes them.
     memory: Memory | None = None
+    # Has every wire and its present connections, where those carry nuvec's own frames.
+    mender: Mender | None = None
+
+    def is_unacknowledged(self) -> bool:
+        """Whether the peer's kernel has left something unconfirmed on every control connection."""
+        streams = self.control
+        if self.mender:
+            streams = tuple(w.connections.control for w in self.mender.wires if w.connections)
+        return all(has_unacknowledged(stream.socket) for stream in streams)
 
     def close(self) -> None:
+        if self.mender:
+            self.mender.close()
         for stream in (*self.data, *self.control):
             stream.close()
         if self.memory:

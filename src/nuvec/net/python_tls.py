@@ -44,6 +44,7 @@ class EncryptedStream(Stream):
         self.socket, self._plain = plain.socket, plain
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._space = memoryview(bytearray(_READ_AHEAD))
+        self._sealed, self._uncounted = memoryview(b""), 0  # what is unsent, and its plain length
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side)
 
     async def shake_hands(self) -> bytes:
@@ -64,22 +65,30 @@ class EncryptedStream(Stream):
         self._sealer = Sealer(suite[0], bytes.fromhex(secret[1]), native_tls.RECORDS_PER_KEY)
         return hashlib.sha256(self._tls.getpeercert(binary_form=True) or b"").digest()
 
-    async def receive_into(self, buffer: memoryview) -> int:
+    def _receive_into(self, buffer: memoryview) -> int:
         while True:
             try:
                 data = self._tls.read(min(len(buffer), _CHUNK))
             except ssl.SSLWantReadError:
                 # No close_notify is needed: a rank that leaves says so on its control connections.
-                if not await self._read_more():
+                if not self._incoming.write(self._space[: self.socket.recv_into(self._space)]):
                     return 0
             else:
                 buffer[: len(data)] = data
                 return len(data)
 
-    async def send_parts(self, parts: Sequence[Bytes]) -> None:
-        data = memoryview(b"".join(parts))
-        for start in range(0, len(data), _CHUNK):
-            await self._plain.send_parts([*self._sealer.seal(data[start : start + _CHUNK])])
+    def _send(self, parts: Sequence[Bytes]) -> int:
+        if not self._uncounted:
+            data = bytearray()
+            for part in parts:
+                data += memoryview(part)[: _CHUNK - len(data)]
+            self._sealed = memoryview(b"".join(self._sealer.seal(memoryview(data))))
+            self._uncounted = len(data)
+        while self._sealed:
+            self._sealed = self._sealed[self.socket.send(self._sealed) :]
+        count = min(self._uncounted, sum(map(len, parts)))
+        self._uncounted -= count
+        return count
 
     async def _read_more(self) -> int:
         return self._incoming.write(self._space[: await self._plain.receive_into(self._space)])

@@ -77,7 +77,8 @@ def why_unavailable() -> str | None:
 
 def is_tried(dialler: Terms, listener: Terms) -> bool:
     """Whether this follows the handshake: on a link's first data connection, if both want it."""
-    is_first_data = dialler.wire == 0 and not dialler.control
+    is_first_wire = dialler.answered % (2 << dialler.wire) == 1 << dialler.wire
+    is_first_data = is_first_wire and not dialler.control
     is_spare = dialler.size == 2 and dialler.target == 1  # two ranks use the link to rank 0
     return is_first_data and not is_spare and dialler.shared_memory and listener.shared_memory
 

@@ -45,6 +45,38 @@ async def listen(
 
     `peers` are the other ranks' addresses, where they are known.
     """
+    listeners: list[socket.socket] = []
+    await listen_on_some([address], listeners, rank, options, peers)
+    return listeners
+
+
+async def listen_on_some(
+    addresses: Sequence[Address],
+    listeners: list[socket.socket],
+    rank: int,
+    options: Options,
+    peers: Sequence[Address] = (),
+) -> list[Address]:
+    """Add to `listeners`. Returns the addresses that this machine lacks, as with a cable out.
+
+    Raises `ConfigError` if that is all of them, and for any other failure.
+    """
+    absent = []
+    for address in addresses:
+        found = await _listen(address, rank, options, peers)
+        listeners += found
+        absent += [] if found else [address]
+    if absent and not listeners:
+        raise ConfigError(
+            f"rank {rank} cannot listen on {absent[0]}: that address is not on this machine. Check "
+            "that this process has the right rank, and that the interface is up."
+        )
+    return absent
+
+
+async def _listen(
+    address: Address, rank: int, options: Options, peers: Sequence[Address]
+) -> list[socket.socket]:
     failure = f"rank {rank} cannot listen on {address}"
     if address.port == 0:
         raise ConfigError(f"{failure}: port 0 is a placeholder. Give this rank a real port.")
@@ -76,11 +108,6 @@ async def listen(
                 ) from None
             advice = "" if descriptors.ran_out(error) else " Try another port."
             raise ConfigError(f"{failure}: {explain(error)}.{advice}") from None
-    if not listeners:
-        raise ConfigError(
-            f"{failure}: that address is not on this machine. Check that this process has the "
-            "right rank, and that the interface is up."
-        )
     return listeners
 
 

@@ -61,23 +61,44 @@ async def wait_writable(sock: socket.socket) -> None:
     await _wait(sock, writing=True)
 
 
-# Not anyio's waits: those cannot be ended from a plain callback, and one that ends after its
-# socket was closed unregisters whichever socket has that descriptor's number by then.
 async def _wait(sock: socket.socket, *, writing: bool) -> None:
-    if (sock, writing) in _waits:
-        raise anyio.BusyResourceError("writing to" if writing else "reading from")
-    if sock.fileno() >= 0:
-        loop = asyncio.get_running_loop()
-        watch = loop.add_writer if writing else loop.add_reader
-        watch(sock.fileno(), _end_wait, sock, writing)
-        ready = _waits[sock, writing] = loop.create_future()
-        try:
-            await ready
-        finally:
-            if _waits.get((sock, writing)) is ready:
-                _end_wait(sock, writing)
+    await Watch(writing=writing).wait([sock])
     if sock.fileno() < 0:
         raise OSError(errno.EBADF, "the connection was closed")
+
+
+# Not anyio's waits: those cannot be ended from a plain callback, and one that ends after its
+# socket was closed unregisters whichever socket has that descriptor's number by then.
+class Watch:
+    """Lets one task of the service loop wait for any of several sockets."""
+
+    def __init__(self, *, writing: bool) -> None:
+        self._writing = writing
+        self._ready: asyncio.Future[None] | None = None
+
+    async def wait(self, sockets: Sequence[socket.socket]) -> None:
+        """Return once one of them is ready or closed, or after `wake`."""
+        writing, loop = self._writing, asyncio.get_running_loop()
+        for sock in sockets:
+            if (sock, writing) in _waits:
+                raise anyio.BusyResourceError("writing to" if writing else "reading from")
+            if sock.fileno() < 0:
+                return
+        ready = self._ready = loop.create_future()
+        try:
+            for sock in sockets:
+                watch = loop.add_writer if writing else loop.add_reader
+                watch(sock.fileno(), _end_wait, sock, writing)
+                _waits[sock, writing] = ready
+            await ready
+        finally:
+            for sock in sockets:
+                if _waits.get((sock, writing)) is ready:
+                    _end_wait(sock, writing)
+
+    def wake(self) -> None:
+        if self._ready and not self._ready.done():
+            self._ready.set_result(None)
 
 
 def _end_wait(sock: socket.socket, writing: bool) -> None:
@@ -103,26 +124,62 @@ def has_unacknowledged(sock: socket.socket) -> bool:
 class Stream(ByteStream):
     """What the engines need of a connection. One task may send while another receives.
 
-    A broken connection raises `OSError`.
+    It yields to the loop only when it has to wait. A broken connection raises `OSError`.
     """
 
     socket: socket.socket
 
-    @abstractmethod
-    async def receive_into(self, buffer: memoryview) -> int:
-        """Fill the start of a flat byte view. Returns the count, which is 0 at the end."""
+    # These two are like a socket's calls. `_send` may have encrypted more than it counts, so the
+    # next call has to offer the rest again.
 
     @abstractmethod
-    async def send_parts(self, parts: Sequence[Bytes]) -> None:
-        """Send flat byte buffers, in order."""
+    def _send(self, parts: Sequence[Bytes]) -> int: ...
+
+    @abstractmethod
+    def _receive_into(self, buffer: memoryview) -> int: ...
 
     def send_nowait(self, parts: Sequence[Bytes]) -> int:
-        """Send without waiting, and return the count. From any thread, while no send is running."""
-        return 0
+        """Returns the count. From any thread, while no other send is running."""
+        try:
+            return self._send(parts)
+        except OSError as error:
+            _raise_unless_transient(error)
+            return 0
 
-    def receive_nowait(self, buffer: memoryview) -> int:
-        """Receive without waiting, and return the count. After 0, use `receive_into`."""
-        return 0
+    def receive_nowait(self, buffer: memoryview) -> int | None:
+        """As `receive_into`, but returns `None` if it would have to wait."""
+        try:
+            return self._receive_into(buffer)
+        except OSError as error:
+            _raise_unless_transient(error)
+            return None
+
+    async def receive_into(self, buffer: memoryview) -> int:
+        """Fill the start of a flat byte view. Returns the count, which is 0 at the end."""
+        while True:
+            try:
+                return self._receive_into(buffer)
+            except BlockingIOError:
+                await wait_readable(self.socket)
+            except OSError as error:
+                await _wait_if_transient(error)
+
+    async def send_parts(self, parts: Sequence[Bytes]) -> None:
+        """Send flat byte buffers, in order."""
+        unsent = [memoryview(part) for part in parts if len(part)]
+        while unsent:
+            try:
+                count = self._send(unsent)
+            except BlockingIOError:
+                await wait_writable(self.socket)
+                continue
+            except OSError as error:
+                await _wait_if_transient(error)
+                continue
+            while unsent and count >= len(unsent[0]):
+                count -= len(unsent.pop(0))
+            if count:
+                unsent[0] = unsent[0][count:]
 
     def lend(self) -> Loan:
         """What the native engine takes over. After this, Python may only close the stream."""
@@ -150,56 +207,7 @@ class Stream(ByteStream):
         self.close()
 
 
-class NonBlockingStream(Stream):
-    """Built on two calls like a socket's. It yields to the loop only when it has to wait."""
-
-    @abstractmethod
-    def _send(self, parts: Sequence[Bytes]) -> int: ...
-
-    @abstractmethod
-    def _receive_into(self, buffer: memoryview) -> int: ...
-
-    def send_nowait(self, parts: Sequence[Bytes]) -> int:
-        try:
-            return self._send(parts)
-        except OSError as error:
-            _raise_unless_transient(error)
-            return 0
-
-    def receive_nowait(self, buffer: memoryview) -> int:
-        try:
-            return self._receive_into(buffer)
-        except OSError as error:
-            _raise_unless_transient(error)
-            return 0
-
-    async def receive_into(self, buffer: memoryview) -> int:
-        while True:
-            try:
-                return self._receive_into(buffer)
-            except BlockingIOError:
-                await wait_readable(self.socket)
-            except OSError as error:
-                await _wait_if_transient(error)
-
-    async def send_parts(self, parts: Sequence[Bytes]) -> None:
-        unsent = [memoryview(part) for part in parts if len(part)]
-        while unsent:
-            try:
-                count = self._send(unsent)
-            except BlockingIOError:
-                await wait_writable(self.socket)
-                continue
-            except OSError as error:
-                await _wait_if_transient(error)
-                continue
-            while unsent and count >= len(unsent[0]):
-                count -= len(unsent.pop(0))
-            if count:
-                unsent[0] = unsent[0][count:]
-
-
-class PlainStream(NonBlockingStream):
+class PlainStream(Stream):
     """A connected TCP socket."""
 
     def __init__(self, sock: socket.socket) -> None:

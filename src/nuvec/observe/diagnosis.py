@@ -13,7 +13,15 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from nuvec.observe import arrivals
-from nuvec.observe.status import CallStatus, RankStatus, State, Status, UnclaimedMessages
+from nuvec.observe.stats import of_wires
+from nuvec.observe.status import (
+    CallStatus,
+    LinkStatus,
+    RankStatus,
+    State,
+    Status,
+    UnclaimedMessages,
+)
 from nuvec.protocol.calls.flow_control import WINDOW
 from nuvec.wire.forming import name_ranks
 from nuvec.wire.status import Call, Part, Snapshot, Survey
@@ -65,6 +73,7 @@ def diagnose(survey: Survey, forming: Collection[int] = ()) -> Status:
                     waits.append(_Wait(rank, call, awaited, context))
         late = lateness.get(rank, arrivals.Lateness())
         parts = snapshot.parts.values() if snapshot else ()
+        wires = sorted(snapshot.wires.items()) if snapshot else ()
         ranks.append(
             RankStatus(
                 rank=rank,
@@ -77,6 +86,7 @@ def diagnose(survey: Survey, forming: Collection[int] = ()) -> Status:
                 calls_in_flight=sum(part.call_count for part in parts),
                 calls=sorted(calls, key=lambda call: -call["seconds"]),
                 unclaimed=[],
+                links=[LinkStatus(peer=peer, wires=of_wires(each)) for peer, each in wires],
                 arrived_last=late.calls,
                 late_seconds=round(late.seconds, 6),
             )

@@ -2,6 +2,8 @@
 
 from typing import Literal, TypeAlias, TypedDict
 
+from nuvec.observe.stats import WireStats
+
 State: TypeAlias = Literal[
     "running", "waiting", "forming", "closing", "closed", "failed",
     "left", "lost", "silent", "unknown",
@@ -29,6 +31,13 @@ class UnclaimedMessages(TypedDict):
     blocks_sender: bool
 
 
+class LinkStatus(TypedDict):
+    """One over TCP."""
+
+    peer: int
+    wires: list[WireStats]
+
+
 class RankStatus(TypedDict):
     rank: int
     address: str
@@ -40,6 +49,7 @@ class RankStatus(TypedDict):
     calls_in_flight: int
     calls: list[CallStatus]
     unclaimed: list[UnclaimedMessages]
+    links: list[LinkStatus]
     arrived_last: int
     late_seconds: float
 

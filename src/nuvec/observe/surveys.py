@@ -12,6 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+import msgspec
+
 from nuvec.engines.base import Engine
 from nuvec.observe import snapshot
 from nuvec.observe.snapshot import NativeCalls
@@ -95,7 +97,9 @@ class Surveys:
     def _take(self) -> tuple[Snapshot, float]:
         native, now = self._refresh(), self._host.now()
         process = socket.gethostname(), os.getpid(), self._engine.name
-        return snapshot.take(self._rank, native, process, now), now
+        wires = {peer: mender.status() for peer, mender in list(self._engine.menders.items())}
+        taken = snapshot.take(self._rank, native, process, now)
+        return msgspec.structs.replace(taken, wires=wires), now
 
     def _own_reply(self) -> Reply:
         own, now = self._take()

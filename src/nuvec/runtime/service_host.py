@@ -12,7 +12,6 @@ from nuvec.engines.base import Engine
 from nuvec.errors import NoRouteError
 from nuvec.net import service
 from nuvec.net.network import Network
-from nuvec.net.stream import has_unacknowledged
 from nuvec.protocol.failure import causes
 from nuvec.runtime.host import Callback
 from nuvec.runtime.waiting import waiters
@@ -51,8 +50,7 @@ class ServiceHost:
         self._network.stop_waiting_for_forming()
 
     def is_unacknowledged(self) -> bool:
-        sockets = (stream.socket for link in self._network.links for stream in link.control)
-        return any(map(has_unacknowledged, sockets))
+        return any(link.is_unacknowledged() for link in self._network.links)
 
     def seal(self, wait: bool, callback: Callback) -> None:
         self._spawn(self._seal(_LINGER if wait else 0, callback))

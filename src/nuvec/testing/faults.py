@@ -5,6 +5,7 @@ import numbers
 
 from nuvec.api.group import Group
 from nuvec.api.internal import ctrl_c
+from nuvec.net import service
 from nuvec.testing.rank import Rank, rank_of
 
 
@@ -29,11 +30,14 @@ def freeze(group: Group) -> None:
 
 
 @ctrl_c.protected
-def cut(a: Group, b: Group | int) -> None:
+def cut(a: Group, b: Group | int, *, wire: int | None = None) -> None:
     """Cut the link between two ranks: after the timeout, all raise `PeerLostError` with both ends.
 
     `b` is the other rank's group, or its number in `a`. The two must have a link, as a ring's
     neighbours do. A group that is formed afterwards finds the link mended.
+
+    With `wire`, only that one of `a.stats()["links"][b]["wires"]` is cut, and calls go on while
+    another is left.
     """
     rank = rank_of(a)
     peer = _peer(rank, a, b)
@@ -43,7 +47,8 @@ def cut(a: Group, b: Group | int) -> None:
         raise ValueError(
             f"ranks {rank.number} and {peer} have no link to cut. Choose two neighbours."
         )
-    rank.surroundings.cut(rank.number, peer)
+    if wire is None or not _cut_wire(rank, peer, wire):
+        rank.surroundings.cut(rank.number, peer)
 
 
 @ctrl_c.protected
@@ -71,6 +76,26 @@ def _peer(rank: Rank, group: Group, other: Group | int) -> int:
     if not 0 <= other < group.size:
         raise ValueError(f"a group of {group.size} has no rank {other}")
     return group.members[other]
+
+
+def _cut_wire(rank: Rank, peer: int, wire: int) -> bool:
+    """Returns whether the link has another."""
+    if isinstance(wire, bool) or not isinstance(wire, numbers.Integral):
+        raise TypeError(f"wire must be an integer, not {wire!r}")
+    mender = rank.sessions[-1].engine.menders.get(rank.place_of(peer))
+    link = f"the link between ranks {rank.number} and {peer}"
+    if mender is None:
+        raise ValueError(
+            f"{link} has no wires of nuvec's own. Use the ring, with Options(shared_memory=False)."
+        )
+    if not 0 <= wire < len(mender.wires):
+        raise ValueError(f"{link} has {len(mender.wires)} wire(s), so none is number {wire}")
+
+    async def cut_on_service_loop() -> None:
+        mender.cut(wire)
+
+    service.spawn(cut_on_service_loop()).result()
+    return not all(each.is_cut for each in mender.wires)
 
 
 def _are_linked(rank: Rank, peer: int) -> bool:

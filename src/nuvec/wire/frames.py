@@ -1,6 +1,6 @@
 """Frames on a data link. `src/native/transport/wire.h` says the same in C.
 
-A link is one byte stream, striped over its wires in turns of STRIPE_BYTES. It carries frames: a
+A link is one byte stream, which goes over its wires in pieces (`pieces.py`). It carries frames: a
 header, then `call_length` bytes of call, then `length` bytes of payload.
 """
 
@@ -9,8 +9,6 @@ import functools
 import hashlib
 import struct
 from typing import NamedTuple
-
-STRIPE_BYTES = 256 << 10
 
 MAX_PAYLOAD = 256 << 10
 MAX_CALL = 1 << 10

@@ -22,6 +22,8 @@ from typing import Protocol
 
 import msgspec
 
+from nuvec.config.hostfile import MAX_WIRES
+
 MAGIC = b"\x89nuvec"
 VERSIONS = (3, 3)  # the lowest and the highest that this release speaks
 ID_BYTES = 16
@@ -34,7 +36,7 @@ _NONCE_BYTES = 32
 _NO_FINGERPRINT = bytes(32)
 _ENCRYPT = (False, True, None)  # by the byte that stands for each
 _HEADER = struct.Struct("!6sBBBH")  # magic, kind, lowest version, highest version, body length
-_TERMS = struct.Struct("!BIIHd?B16s16s??IH?I")
+_TERMS = struct.Struct("!BIIHd?B16s16s??IH?IQ")
 
 
 class Purpose(enum.IntEnum):
@@ -44,6 +46,7 @@ class Purpose(enum.IntEnum):
     JACCL = 4
     MEMBERSHIP = 5
     STATUS = 6
+    RESUME = 7
 
 
 class Verdict(enum.IntEnum):
@@ -107,7 +110,7 @@ class Terms:
     purpose: Purpose
     rank: int
     size: int
-    wires: int
+    wires: int  # how many addresses the listener has
     timeout: float
     keyed: bool
     encrypt: bool | None  # whether it insists on TLS, refuses it, or leaves that to the other end
@@ -120,6 +123,7 @@ class Terms:
     wire: int = 0
     control: bool = False
     attempt: int = 0  # shared by the connections that are to make one link
+    answered: int = 0  # a bit for each wire that is to be in that link; 0 until that is known
     heeds_workers: bool = False  # Not sent. Whether any rank may say `ENDING`, or only rank 0.
 
     def on_connection(self, leaves_machine: bool) -> "Terms":
@@ -139,7 +143,8 @@ class Terms:
             terms = cls(Purpose(purpose), *rest)
         except (struct.error, ValueError, IndexError):
             raise Foreign("sent a malformed handshake") from None
-        if terms.rank >= terms.size or terms.wire >= terms.wires:
+        is_wire = terms.wire < terms.wires <= MAX_WIRES and not terms.answered >> terms.wires
+        if terms.rank >= terms.size or not is_wire:
             raise Foreign("sent a handshake with an impossible rank or wire")
         if not 0 < terms.timeout < math.inf:
             raise Foreign("sent a handshake with an impossible timeout")
@@ -332,6 +337,7 @@ _ACTIVITIES = {
     Purpose.JACCL: "a JACCL group",
     Purpose.MEMBERSHIP: "a group with min_size",
     Purpose.STATUS: "a status connection",
+    Purpose.RESUME: "a wire of a link",
 }
 
 
@@ -376,11 +382,6 @@ def _disagreement(mine: Terms, theirs: Terms, *, dialling: bool) -> str | None:
         return f"says that it is rank {theirs.rank}: the hostfiles differ, or {_SAME_NUMBER}"
     if not dialling and theirs.target != mine.rank:
         return f"took this rank for rank {theirs.target}: the hostfiles differ, or {_SAME_NUMBER}"
-    if theirs.wires != mine.wires:
-        return (
-            f"has {theirs.wires} wire(s), and this rank {mine.wires}. "
-            "List the same number of addresses for every rank, in every hostfile"
-        )
     if {mine.encrypt, theirs.encrypt} == {True, False}:
         there, here = (
             "requires TLS" if each.encrypt else "has encrypt=False" for each in (theirs, mine)

@@ -1,8 +1,14 @@
 """The heartbeat: one rank's control connections, as a state machine with no I/O.
 
-It sends heartbeats, notices a connection that ends or falls silent, and passes reports and alarms
-on. The failure detector decides what the reports add up to. `src/native/core/heartbeat.c` does the
-same in C.
+It sends heartbeats, passes reports and alarms on, and reports a peer as lost:
+
+1. when none of its connections has carried anything for the timeout;
+2. when it has hung up, has not resumed that wire after a short grace, and no other connection shows
+   that its process lives. The grace ends early once another rank has lost it too;
+3. at once, when a connection ends that nobody dials again, or when one carries nonsense.
+
+The failure detector decides what the reports add up to. `src/native/core/heartbeat.c` does the same
+in C.
 """
 
 from collections.abc import Callable
@@ -12,16 +18,35 @@ from nuvec.wire import control
 from nuvec.wire.control import Kind, Reason
 from nuvec.wire.frames import ProtocolError
 
+# Both are counted in ticks, and leave time to name a rank within a second of its process's end.
+GRACE_SECONDS = 0.5
+_QUIET_SECONDS = 0.7  # after this, only its kernel can show that a connection's peer lives
+
 
 @dataclass(eq=False)
 class Connection:
     peer: int
+    wire: int | None  # None if nobody dials it again
     inbox: bytearray = field(default_factory=bytearray)
     outbox: bytearray = field(default_factory=bytearray)
     silence: float = 0.0
-    lost: bool = False
-    sent_bye: bool = False
+    ended: bool = False
     received_bye: bool = False
+    is_acknowledged: Callable[[], bool] = lambda: False  # all that was sent, by the peer's kernel
+
+    def vouches(self) -> bool:
+        return not self.ended and (self.silence <= _QUIET_SECONDS or self.is_acknowledged())
+
+
+@dataclass(eq=False)
+class Peer:
+    connections: list[Connection] = field(default_factory=list)
+    lost: bool = False
+    gone: bool = False  # it is lost, and has ended a connection, so nothing is to be waited for
+    sent_bye: bool = False
+    has_said_bye: bool = False
+    hang_up: tuple[Reason, str] | None = None  # until it is heard from after the grace
+    grace: float = 0.0
 
 
 class Heartbeat:
@@ -32,22 +57,34 @@ class Heartbeat:
         timeout: float,
         on_flood: Callable[[control.Header, bytes], None],
     ) -> None:
-        self.connections: list[Connection] = []
+        self.peers: dict[int, Peer] = {}
         self.claimed: dict[int, int] = {}  # peer → bytes that it says it has sent
         self._rank, self._size, self._timeout = rank, size, timeout
         self._on_flood = on_flood
         self._latest: dict[int, int] = {}  # origin → number of its last report or alarm
 
-    def add(self, peer: int) -> Connection:
-        self.connections.append(Connection(peer))
-        return self.connections[-1]
+    def add(self, peer: int, wire: int | None = None) -> Connection:
+        """A new connection, in place of the wire's last."""
+        state = self.peers.setdefault(peer, Peer())
+        if last := self.on_wire(peer, wire):
+            last.ended = True
+            state.connections.remove(last)
+        state.hang_up = None
+        state.connections.append(Connection(peer, wire))
+        return state.connections[-1]
+
+    def on_wire(self, peer: int, wire: int | None) -> Connection | None:
+        connections = self.peers[peer].connections if peer in self.peers else ()
+        return next((each for each in connections if each.wire == wire is not None), None)
 
     def receive(self, connection: Connection, data: bytes | memoryview) -> None:
         """Raises `ProtocolError`."""
         connection.silence = 0.0
+        if self.peers[connection.peer].grace <= 0:
+            self.peers[connection.peer].hang_up = None
         inbox = connection.inbox
         inbox += data
-        while len(inbox) >= control.HEADER.size and not connection.received_bye:
+        while len(inbox) >= control.HEADER.size and not connection.ended:
             header = control.parse(inbox, self._size)
             end = control.HEADER.size + header.length
             if len(inbox) < end:
@@ -58,21 +95,41 @@ class Heartbeat:
 
     def tick(self, elapsed: float, sent: Callable[[int], int]) -> None:
         """`elapsed` must leave out time in which this rank itself could not read."""
-        for connection in self.connections:
-            if connection.lost or connection.sent_bye:
+        for peer, state in self.peers.items():
+            if state.lost or state.sent_bye:
                 continue
-            peer = connection.peer
-            connection.silence += elapsed
-            if connection.silence > self._timeout:
-                self.lose(connection, Reason.SILENT)
-            elif not connection.outbox:
-                connection.outbox += control.pack(Kind.HEARTBEAT, self._rank, peer, sent(peer))
+            for connection in state.connections:
+                connection.silence += elapsed
+                if not (connection.outbox or connection.ended):
+                    connection.outbox += control.pack(Kind.HEARTBEAT, self._rank, peer, sent(peer))
+            if min(each.silence for each in state.connections) > self._timeout:
+                self.lose(peer, Reason.SILENT)
+            self.expect(peer, state.grace - elapsed)
 
-    def lose(self, connection: Connection, reason: Reason, detail: str = "") -> None:
-        if not connection.lost:
-            connection.lost = True
-            if not connection.sent_bye:
-                self.report(connection.peer, reason, detail)
+    def end(self, connection: Connection, reason: Reason, detail: str, *, by_peer: bool) -> None:
+        """`by_peer` for an end of file or a reset, and not for an error of this machine's."""
+        state = self.peers[connection.peer]
+        connection.ended = True
+        connection.outbox.clear()
+        if connection.wire is None or state.lost:
+            self.lose(connection.peer, reason, detail)
+        elif by_peer and not (state.hang_up and state.grace > 0):
+            state.hang_up, state.grace = (reason, detail), GRACE_SECONDS
+
+    def expect(self, peer: int, seconds: float) -> None:
+        """Give a peer that has hung up so much longer to be heard from."""
+        if state := self.peers.get(peer):
+            state.grace = seconds
+            if state.hang_up and seconds <= 0 and not any(c.vouches() for c in state.connections):
+                self.lose(peer, *state.hang_up)
+
+    def lose(self, peer: int, reason: Reason, detail: str = "") -> None:
+        state = self.peers[peer]
+        state.gone |= reason != Reason.SILENT
+        if not state.lost:
+            state.lost = True
+            if not state.sent_bye:
+                self.report(peer, reason, detail)
 
     def report(self, suspect: int, reason: Reason, detail: str = "") -> None:
         self._originate(Kind.REPORT, suspect, bytes([reason]) + detail.encode()[:200])
@@ -82,9 +139,13 @@ class Heartbeat:
 
     def bye(self) -> bool:
         """Say goodbye everywhere. Returns whether all who still can have answered."""
-        for connection in self.connections:
-            self._say_bye(connection)
-        return all(c.lost or (c.received_bye and not c.outbox) for c in self.connections)
+        answered = True
+        for peer, state in self.peers.items():
+            self._say_bye(peer)
+            able = [each for each in state.connections if each.received_bye or not each.ended]
+            is_done = any(each.received_bye and not each.outbox for each in able)
+            answered &= state.lost or is_done or not able
+        return answered
 
     def _handle(self, connection: Connection, header: control.Header, payload: bytes) -> None:
         if header.kind == Kind.HEARTBEAT:
@@ -92,13 +153,17 @@ class Heartbeat:
                 raise ProtocolError("a heartbeat from another rank")
             self.claimed[header.origin] = max(header.number, self.claimed.get(header.origin, 0))
         elif header.kind == Kind.BYE:
-            connection.received_bye = True
-            self._say_bye(connection)
+            self._say_bye(connection.peer)
+            connection.received_bye = connection.ended = True
+            self.peers[connection.peer].has_said_bye = True
         elif header.kind != Kind.WAKE and header.number > self._latest.get(header.origin, 0):
             self._flood(header, payload)
-            accuses_me = header.kind == Kind.REPORT and header.to == self._rank
-            if accuses_me and payload[0] != Reason.ACCUSED:
+            if header.kind != Kind.REPORT or payload[0] == Reason.ACCUSED:
+                return
+            if header.to == self._rank:
                 self.report(header.origin, Reason.ACCUSED)
+            else:
+                self.expect(header.to, 0)
 
     def _originate(self, kind: Kind, to: int, payload: bytes) -> None:
         number = self._latest.get(self._rank, 0) + 1
@@ -106,13 +171,17 @@ class Heartbeat:
 
     def _flood(self, header: control.Header, payload: bytes) -> None:
         self._latest[header.origin] = header.number
-        for connection in self.connections:
-            # A silent peer is told too: if it was only suspended, it will read this first.
-            if not connection.sent_bye:
-                connection.outbox += control.HEADER.pack(*header) + payload
+        # A silent peer is told too: if it was only suspended, it will read this first.
+        for peer in self.peers:
+            self._post(peer, control.HEADER.pack(*header) + payload)
         self._on_flood(header, payload)
 
-    def _say_bye(self, connection: Connection) -> None:
-        if not connection.sent_bye:
-            connection.sent_bye = True
-            connection.outbox += control.pack(Kind.BYE, self._rank, connection.peer)
+    def _say_bye(self, peer: int) -> None:
+        self._post(peer, control.pack(Kind.BYE, self._rank, peer))
+        self.peers[peer].sent_bye = True
+
+    def _post(self, peer: int, message: bytes) -> None:
+        state = self.peers[peer]
+        for connection in state.connections:
+            if not (state.sent_bye or connection.ended):
+                connection.outbox += message

@@ -55,6 +55,16 @@ class Part(_Record, frozen=True):
     arrivals: list[tuple[bytes, float, float]]
 
 
+class WireStatus(_Record, frozen=True):
+    addresses: tuple[str, str]  # this rank's IP address and the peer's; "" until it has been up
+    state: str  # "up", "silent" or "down"
+    rate: float  # bytes a second from this rank. This and the next are 0 until they are measured
+    delay: float  # half of the shortest recent round trip, in seconds
+    bytes_sent: int
+    bytes_received: int
+    encrypted: bool
+
+
 class Snapshot(_Record, frozen=True):
     rank: int
     host: str
@@ -65,6 +75,7 @@ class Snapshot(_Record, frozen=True):
     left: list[int]
     lost: list[int]
     parts: dict[bytes, Part]  # by context
+    wires: dict[int, list[WireStatus]] = {}  # by peer
 
 
 class Reply(_Record, frozen=True):

@@ -33,7 +33,7 @@ class Channel:
         self._topics = topics
         self._on_notice, self._on_end = on_notice, on_end
         self._urgent: list[bytes] = []  # whole frames that belong to no operation
-        self._in_flight: list[tuple[StreamOperation, int, int]] = []  # with step and length
+        self.in_flight: list[tuple[StreamOperation, int, int]] = []  # with step and length
         self._staging = memoryview(bytearray())
         self._start = self._end = 0  # of what is staged
         self._header: Header | None = None  # of the frame being read
@@ -75,11 +75,11 @@ class Channel:
         return parts
 
     def written(self) -> None:
-        for operation, step, length in self._in_flight:
+        for operation, step, length in self.in_flight:
             if not operation.done:
                 operation.progress.advance(step, length)
                 self._schedule(operation)
-        self._in_flight.clear()
+        self.in_flight.clear()
 
     def _add_frame(self, operation: StreamOperation, parts: list[Bytes]) -> int | None:
         """Append the operation's next frame, if one is ready. Returns its payload's length."""
@@ -94,7 +94,7 @@ class Channel:
         label = progress.program.labels[step]
         fields = (total, operation.serial, label, len(payload), len(call), Kind.DATA, flags)
         parts += (HEADER.pack(operation.topic, *fields) + call, payload)
-        self._in_flight.append((operation, step, len(payload)))
+        self.in_flight.append((operation, step, len(payload)))
         return len(payload)
 
     # Receiving
@@ -147,7 +147,7 @@ class Channel:
 
     def release(self) -> None:
         self._staging, self._claim = memoryview(bytearray()), None
-        self._in_flight.clear()
+        self.in_flight.clear()
 
     def open_frame(self) -> bool:
         """Read the next header, and decide where its payload goes. Returns whether it could."""

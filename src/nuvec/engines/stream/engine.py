@@ -5,11 +5,13 @@ Whoever holds the lock makes the progress: a caller, for a short while, or the s
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import anyio
 
 from nuvec.config import thresholds
 from nuvec.engines.base import EventKind, Settings
+from nuvec.engines.stream.bare import BareSocket
 from nuvec.engines.stream.channel import Channel
 from nuvec.engines.stream.control import Control
 from nuvec.engines.stream.executor import Executor
@@ -17,7 +19,9 @@ from nuvec.engines.stream.link import DataLink, Hooks, Standby
 from nuvec.engines.stream.operation import StreamOperation
 from nuvec.engines.stream.tasks import Tasks
 from nuvec.engines.stream.unframed import UnframedChannel, UnframedLink, line_up
+from nuvec.engines.stream.wires import Wires
 from nuvec.net import scheduling, service
+from nuvec.net.mending import Connections, WireReport, WireState
 from nuvec.net.network import Link
 from nuvec.wire import control
 from nuvec.wire.frames import MAX_EARLY_NOTICES, Header, ProtocolError
@@ -36,10 +40,11 @@ class StreamEngine(Executor):
         self._unframed = [each for each in self._channels if isinstance(each, UnframedChannel)]
         self._links: dict[int, DataLink] = {}  # all that were ever attached
         self._attached: list[DataLink] = []  # the same, until the engine stops
+        self._wires: dict[int, Wires] = {}  # the streams of those that have a mender
         self._founding: set[int] = set()
         self._heartbeat = Heartbeat(settings.rank, settings.links, settings.timeout, self._on_flood)
         self._muted: set[int] = set()
-        self._control = Control(self._heartbeat, self.lock, self._muted)
+        self._control = Control(self._heartbeat, self.lock, self._muted, self._on_news)
         self._interval = control.heartbeat_interval(settings.timeout)
         self._latest_notice = [0] * settings.links  # per origin, the number of its last one to all
         # Those that have overtaken an earlier one, by origin and number, each with its link.
@@ -51,8 +56,14 @@ class StreamEngine(Executor):
 
     def attach(self, index: int, link: Link, founding: bool) -> None:
         hooks = Hooks(self.pump, self._heartbeat.report, self._crash)
+        stream: Wires | BareSocket
+        if link.mender:
+            on_news = partial(self._on_news, index)
+            stream = self._wires[index] = Wires(len(link.mender.wires), self.lock, on_news)
+        else:
+            stream = BareSocket(link.data[0])
         channel = self._channels[index]
-        data = self._link_type(channel, link.data, self.lock, self._standby, self._muted, hooks)
+        data = self._link_type(channel, stream, self.lock, self._standby, self._muted, hooks)
         with self.lock:
             self._links[index] = data
             self._attached.append(data)
@@ -60,9 +71,31 @@ class StreamEngine(Executor):
                 self._founding.add(index)
             self._interval = min(self._interval, control.heartbeat_interval(link.peer_timeout))
             self._tasks.start(data.read_task, data.write_task)
-            for stream in link.control:
-                self._tasks.start(*self._control.attach(index, stream))
+            if link.mender:
+                self.menders[index] = link.mender
+                link.mender.start(self)
+            for each in () if link.mender else link.control:
+                self._tasks.start(*self._control.attach(index, None, each))
             self.pump()
+
+    def set_wire(self, peer: int, wire: int, connections: Connections | None) -> None:
+        with self.lock:
+            self._wires[peer].set(wire, connections.data if connections else None)
+            if connections:
+                self._tasks.start(*self._control.attach(peer, wire, connections.control))
+            elif last := self._heartbeat.on_wire(peer, wire):
+                last.ended = True
+        self._control.wake()
+
+    def wire_report(self, peer: int, wire: int) -> WireReport:
+        with self.lock:
+            report, last = self._wires[peer].report(wire), self._heartbeat.on_wire(peer, wire)
+            has_ended = not last or (last.ended and not last.received_bye)
+            return report._replace(state=WireState.DOWN) if has_ended else report
+
+    def expect(self, peer: int, seconds: float) -> None:
+        with self.lock:
+            self._heartbeat.expect(peer, seconds)
 
     def run(self, on_events: Callable[[], None]) -> None:
         super().run(on_events)
@@ -71,7 +104,11 @@ class StreamEngine(Executor):
         self._tasks.run()
 
     async def stop(self) -> None:
+        for mender in self.menders.values():
+            await mender.stop()
         with self.lock:
+            for link in self._attached:
+                link.release()
             self._attached = []
         await super().stop()
         await self._tasks.stop()
@@ -103,6 +140,10 @@ class StreamEngine(Executor):
             (self._muted.add if muted else self._muted.discard)(peer)
             if peer in self._links:
                 self._links[peer].standing_by = False
+                self._links[peer].stream.muted = muted
+                service.call_soon(self._links[peer].stream.wake)
+            if peer in self.menders:
+                self.menders[peer].is_muted = muted
         self._resume_soon()
         service.call_soon(self._control.wake)
 
@@ -111,7 +152,8 @@ class StreamEngine(Executor):
             for link in self._attached:
                 link.channel.end()
             self.pump()
-            return all(link.has_ended for link in self._attached)
+            gone = {peer for peer, state in self._heartbeat.peers.items() if state.gone}
+            return not [e for e in self._attached if not (e.has_ended() or e.channel.link in gone)]
 
     def end_control(self) -> bool:
         with self.lock:
@@ -161,7 +203,13 @@ class StreamEngine(Executor):
                 link.standing_by = False
                 self._resume_soon()
 
+    def give_back(self, operation: StreamOperation) -> None:
+        for link in self._attached:
+            if link.stream.borrows:
+                link.give_back(operation)
+
     def retire(self, operation: StreamOperation) -> None:
+        self.give_back(operation)
         self._standby.delegated.discard(operation)
         if operation is self._unattended:
             self._unattended = None
@@ -229,6 +277,10 @@ class StreamEngine(Executor):
     def _on_end(self, link: int) -> None:
         self.emit(EventKind.ENDED, link)
 
+    def _on_news(self, link: int) -> None:
+        if link in self.menders and not self._channels[link].received_end:
+            service.call_soon(self.menders[link].review)
+
     def _fail_link(self, link: int, error: Exception) -> None:
         self._links[link].fail(error)
 
@@ -251,5 +303,7 @@ class StreamEngine(Executor):
                 self._heartbeat.tick(elapsed, lambda peer: self.traffic(peer)[0])
                 for link in self._attached:
                     claimed = self._heartbeat.claimed.get(link.channel.link, 0)
+                    peer = self._heartbeat.peers.get(link.channel.link)
+                    link.tick(elapsed, bool(peer and peer.has_said_bye))
                     link.check_stall(claimed, elapsed, self.settings.timeout)
             self._control.wake()

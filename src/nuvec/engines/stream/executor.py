@@ -19,6 +19,7 @@ from nuvec.engines.stream.progress import Progress
 from nuvec.engines.stream.scheduler import Scheduler
 from nuvec.engines.stream.topics import Topics
 from nuvec.net import service
+from nuvec.net.mending import Mender
 
 
 class Executor:
@@ -26,6 +27,7 @@ class Executor:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.menders: dict[int, Mender] = {}
         self.lock = threading.RLock()  # owns everything here, in subclasses and in operations
         self.scheduler = Scheduler(settings.links)
         self.schedule = self.scheduler.schedule
@@ -108,6 +110,9 @@ class Executor:
 
     def delegate(self, operation: StreamOperation) -> None:
         """Take over an operation that its caller has stopped driving."""
+
+    def give_back(self, operation: StreamOperation) -> None:
+        """Copy whatever the links still need of its buffers."""
 
     def retire(self, operation: StreamOperation) -> None:
         """End an operation, finished or not."""

@@ -2,18 +2,18 @@
 
 import threading
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import anyio.lowlevel
 
 from nuvec.config import thresholds
+from nuvec.engines.stream.bare import BareSocket
 from nuvec.engines.stream.channel import Channel
 from nuvec.engines.stream.operation import StreamOperation
-from nuvec.engines.stream.striping import StripedStream
 from nuvec.engines.stream.tasks import Signal, describe
+from nuvec.engines.stream.wires import Wires
 from nuvec.net import service
-from nuvec.net.stream import PlainStream, Stream
 from nuvec.wire.control import Reason
 from nuvec.wire.frames import MAX_PAYLOAD, ProtocolError
 
@@ -40,7 +40,7 @@ class DataLink:
     def __init__(
         self,
         channel: Channel,
-        wires: Sequence[Stream],
+        stream: Wires | BareSocket,
         lock: threading.RLock,
         standby: Standby,
         muted: Container[int],
@@ -48,38 +48,56 @@ class DataLink:
     ) -> None:
         """`lock` owns the link, and all of these. Methods that are not tasks need it held."""
         self.channel = channel
-        self.stream = StripedStream(wires)
+        self.stream = stream
         self.lost = False
         self.standing_by = False  # the reader task waits, and callers read
         self._lock, self._standby, self._muted, self._hooks = lock, standby, muted, hooks
-        self._is_plain = isinstance(wires[0], PlainStream)
-        self._unsent = b""  # what the writer task is working on
+        self._is_writing = False  # the writer task is working on a batch
+        self._lenders: set[StreamOperation] = set()  # whose buffers the stream may still need
         self._stalled_at, self._stalled_for = -1, 0.0
-        self._reader, self._writer = Signal(), Signal()
+        self._reader = Signal()
 
     @property
     def has_work(self) -> bool:
         """Whether another turn would move something, with no waiting."""
         return self.channel.has_output and self._may_send()
 
-    @property
     def has_ended(self) -> bool:
         """Whether closing it now would lose nothing."""
-        return self.lost or (self.channel.received_end and not self._unsent)
+        if self.lost or not self.channel.received_end or self._is_writing:
+            return self.lost
+        try:
+            return not isinstance(self.stream, Wires) or self.stream.is_confirmed()
+        except (OSError, ProtocolError):
+            return True
 
     def send(self) -> None:
-        """Write one batch. What the socket does not take at once goes to the writer task."""
+        """Write one batch. What the sockets do not take at once goes to the writer task."""
         if not self._may_send():
             return
         try:
-            self._unsent = self.stream.send_nowait(self.channel.next_batch())
+            self._is_writing = not self.stream.send(self.channel.next_batch())
+            if self.stream.borrows:
+                self._lenders.update(operation for operation, _, _ in self.channel.in_flight)
+            if not self._is_writing:
+                self._written()
         except BaseException as error:
             self.fail(error)
-            return
-        if self._unsent:
-            service.call_soon(self._writer.set)
-        else:
-            self.channel.written()
+
+    def give_back(self, operation: StreamOperation) -> None:
+        """Its buffers are about to go, or to change."""
+        if operation in self._lenders and isinstance(self.stream, Wires):
+            self._lenders.clear()
+            try:
+                self.stream.keep_copies()
+            except MemoryError as error:
+                self.fail(error)
+
+    def release(self) -> None:
+        self.lost = True
+        self._lenders.clear()
+        if isinstance(self.stream, Wires):
+            self.stream.release()
 
     def poll(self) -> bool:
         """Read once in place of the reader task. Returns whether anything came."""
@@ -112,6 +130,19 @@ class DataLink:
             self._lose(Reason.BROKEN, describe(error))
             raise error
 
+    def tick(self, elapsed: float, has_said_bye: bool) -> None:
+        if not isinstance(self.stream, Wires) or self.lost or self.stream.muted:
+            return
+        if self.channel.received_end:
+            self.has_ended()  # which reads the peer's last receipts
+        try:
+            self.stream.tick(elapsed)
+        except OSError as error:
+            self.fail(error)
+        # No connection's end counts after a goodbye, even if the stream was cut short.
+        if has_said_bye and self.stream.is_quiet and not self.channel.received_end:
+            self._lose(Reason.CLOSED)
+
     def check_stall(self, claimed: int, elapsed: float, timeout: float) -> None:
         """Lose the link if bytes that the peer claims to have sent do not come for `timeout`."""
         received = self.stream.received
@@ -131,15 +162,13 @@ class DataLink:
 
     async def write_task(self) -> None:
         try:
-            while True:
-                while not self._unsent:
-                    await self._writer.wait()
-                await self.stream.send(self._unsent)
+            while not self.lost:
                 with self._lock:
-                    self._unsent = b""
-                    self.channel.written()
-                    self._hooks.pump()
-                await anyio.lowlevel.checkpoint()
+                    if self.stream.flush() and self._is_writing:
+                        self._is_writing = False
+                        self._written()
+                        self._hooks.pump()
+                await self.stream.wait_writable()
         except Exception as error:
             with self._lock:
                 self.fail(error)
@@ -187,7 +216,7 @@ class DataLink:
                 timer.cancel()
 
     def _callers_can_read(self) -> bool:
-        return self._is_plain  # TLS can be read only on the service loop
+        return True
 
     def _is_blocked(self) -> bool:
         """Whether reading has to wait for an operation. With frames, it never has to."""
@@ -206,8 +235,15 @@ class DataLink:
         with self._lock:
             self._lose(Reason.CLOSED)
 
+    def _written(self) -> None:
+        if self._lenders:
+            for operation, step, _ in self.channel.in_flight:
+                if operation.progress.may_overwrite(step):
+                    self.give_back(operation)
+        self.channel.written()
+
     def _may_send(self) -> bool:
-        return not (self._unsent or self.lost or self.channel.link in self._muted)
+        return not (self._is_writing or self.lost or self.channel.link in self._muted)
 
     def _lose(self, reason: Reason, detail: str = "") -> None:
         if not self.lost and not self.channel.received_end:

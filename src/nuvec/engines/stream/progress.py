@@ -73,6 +73,23 @@ class Progress:
                 return frame
         return None
 
+    def may_overwrite(self, index: int) -> bool:
+        """Whether it may write over what a step has sent, while the peer may still lack that.
+
+        A receive that follows no step can only be safe because its sender has had those bytes.
+        """
+        if not self.supplied:
+            return False
+        sent = self._view(self.program.steps[index].source, 0, self._framed[index])
+        for other, step in enumerate(self.program.steps):
+            is_free = step.action is Action.RECEIVE and step.follows == NOTHING
+            left = self._lengths[other] - self._moved[other]
+            if step.action is Action.SEND or is_free or left <= 0:
+                continue
+            if np.may_share_memory(sent, self._view(step.target, self._moved[other], left)):
+                return True
+        return False
+
     def next_header(self, link: int) -> Header:
         """The header that the next bytes from `link` would have, if they came in frames."""
         label = len(self.program.receives[link]) - self.expected[link]

@@ -82,7 +82,7 @@ class UnframedChannel(Channel):
             if self.senders:
                 self._schedule(self.senders[0])
         parts.append(payload)
-        self._in_flight.append((operation, step, len(payload)))
+        self.in_flight.append((operation, step, len(payload)))
         return len(payload)
 
 
@@ -104,7 +104,6 @@ class UnframedLink(DataLink):
     def has_work(self) -> bool:
         return super().has_work or (self.channel.can_open and not self.lost)
 
-    @property
     def has_ended(self) -> bool:
         return True  # there is no goodbye to wait for
 

@@ -1,0 +1,87 @@
+"""A link outlives its connections. tests/system/network has the same with the kernel's cables."""
+
+import numpy as np
+import pytest
+
+import nuvec
+from tests.support.cuts import Detour
+from tests.support.processes import join
+from tests.support.programs import MIB, log_to_output
+from tests.support.wires import Traffic, until_wires
+
+PAIRS = [("native", "native"), ("stream", "stream"), ("native", "stream")]
+
+
+async def _join_through(detour, job):
+    for rank, hosts in enumerate(detour.hosts):
+        job.write_hostfile(rank, hosts)
+    await job.run(log_to_output)
+    await job.run(join)
+
+
+@pytest.mark.parametrize(
+    ("engines", "encrypt"), [*((pair, 0) for pair in PAIRS[:2]), (PAIRS[2], 1)], ids=str
+)
+async def test_a_link_of_one_wire_resumes_after_each_reset(start, engines, encrypt):
+    job = await start(engines, formed=False, encrypt=encrypt)
+    async with Detour(job.hosts, 0) as detour:
+        await _join_through(detour, job)
+        async with Traffic(job) as traffic:
+            for _ in range(4):
+                detour.reset()
+                await traffic.goes_on()
+        for process in job:
+            assert 1 <= process.output.count("It has been dialled again") <= 4
+
+
+@pytest.mark.parametrize("engines", PAIRS[:2], ids=str)
+async def test_no_call_notices_a_lost_wire_which_is_used_again_once_it_is_back(start, engines):
+    job = await start(engines, formed=False, wires=2)
+    async with Detour(job.hosts, 0) as detour:
+        await _join_through(detour, job)
+        async with Traffic(job) as traffic:
+            detour.silence(0)
+            await traffic.goes_on()
+            await until_wires(job, ["silent", "up"])
+            for process in job:
+                await process.printed("has lost wire 0")
+            detour.mend(0)
+            await until_wires(job, ["up", "up"])
+            detour.reset(1, for_good=True)
+            await traffic.goes_on()
+        assert [process.output.count("has lost wire 0") for process in job] == [1, 1]
+
+
+async def test_a_pair_forms_over_the_wire_that_answers_and_adds_the_other_later(start):
+    job = await start(PAIRS[2], formed=False, wires=2)
+    job.hosts[1].pop()  # so the ranks have different numbers of addresses, too
+    async with Detour(job.hosts, 0) as detour:
+        detour.reset(1, for_good=True)
+        await _join_through(detour, job)
+        await until_wires(job, ["up", "down"])
+        detour.mend()
+        await until_wires(job, ["up", "up"])
+        detour.reset(0, for_good=True)
+        async with Traffic(job):
+            pass
+
+
+async def _send_then_scribble():
+    group = nuvec.default_group()
+    x = np.arange(MIB // 8)
+    if group.rank == 1:
+        return bool((await group.recv_like(x, 0) == x).all())
+    await group.send(x, 1)
+    x[:] = 0
+    return True
+
+
+async def test_an_array_may_change_once_it_is_sent_though_it_has_to_go_again(start, engine):
+    job = await start([engine] * 2, formed=False)
+    async with Detour(job.hosts, 0) as detour:
+        await _join_through(detour, job)
+        detour.silence()
+        assert await job[0].run(_send_then_scribble)
+        detour.reset()
+        detour.mend()
+        assert await job[1].run(_send_then_scribble)
