@@ -76,6 +76,16 @@ def test_auto_takes_the_quicker_split(delay, split):
     assert placed(*machines, splits=("layers", "tensor"))[0].split == split
 
 
+def test_over_slow_links_auto_spares_a_much_slower_machine_if_the_others_have_room():
+    def counts(megabytes, speed):
+        machines = machine("a", megabytes, delay=0.01), machine("b", speed=speed, delay=0.01)
+        return placed(*machines, splits=("layers", "tensor"))[1]
+
+    assert counts(10**5, 5e9) == [23, 1]
+    assert counts(2500, 5e9) == [16, 8]
+    assert counts(10**5, 8.5e9) == [13, 11]
+
+
 def test_auto_takes_the_split_that_is_possible():
     def only_layers(split):
         if split == "tensor":

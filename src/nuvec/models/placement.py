@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +16,8 @@ from nuvec.files.bar import in_units
 
 _CACHE_TOKENS = (8192, 1024)  # Room is left for the first, or failing that for the second.
 _ATTEMPTS = 60  # at moving weights off a machine that is too full
+_PROMPT_TIME = 0.5  # in a typical request on one machine, over the time of its answer
+_AMPLE_TOKENS = 32768  # A fast machine takes a slow one's layers only if it keeps room for these.
 
 
 class Machine(msgspec.Struct, frozen=True, array_like=True):
@@ -74,6 +77,7 @@ class _Fit(NamedTuple):
     load: int  # the bytes that it needs
     total: int  # those that all the ranks need
     crowded: frozenset[int]  # the ranks that were given less, for want of memory
+    spared: frozenset[int] = frozenset()  # those that were given the least, for being slow
 
     @property
     def fullness(self) -> float:
@@ -99,7 +103,10 @@ def place(
         try:
             division = divide(split)
             fits[split] = _fit(split, division, sizes, machines, weights)
-            seconds[split] = _token_seconds(division.sums, fits[split].shares, sizes, machines)
+            time_of = partial(_seconds, division.sums, sizes, machines)
+            if len(splits) > 1 and not weights and not division.sums:
+                fits[split] = min([fits[split], *_sparing(division, sizes, machines)], key=time_of)
+            seconds[split] = time_of(fits[split])
         except (ValueError, MemoryError) as error:
             errors[split] = error
     if not fits:
@@ -114,7 +121,7 @@ def place(
         reason = "; ".join(map(str, errors.values()))
     else:
         times = " and ".join(f"{1e3 * time:.1f} ms by {split}" for split, time in seconds.items())
-        reason = f"a token should take {times}"
+        reason = f"with its part of a prompt, a token should take {times}"
     return _described(best, reason, fits[best], sizes, machines, weights), fits[best].shares
 
 
@@ -131,7 +138,7 @@ def _fit(
             if fit.fullness <= 1:
                 return fit
             tried.append(fit)
-    _, (ranks, memory), load, total, _ = min(tried, key=lambda fit: fit.fullness)
+    _, (ranks, memory), load, total, *_ = min(tried, key=lambda fit: fit.fullness)
     who = f"ranks {', '.join(map(str, ranks))} need" if ranks[1:] else f"rank {ranks[0]} needs"
     raise MemoryError(
         f"split by {split}, and with a cache of {tokens:,} tokens, the model needs {total:,} bytes "
@@ -169,6 +176,16 @@ def _attempts(
         parts = [part * factor if r in fit.pool.ranks else part for r, part in enumerate(parts)]
 
 
+def _sparing(division: Any, sizes: Sizes, machines: list[Machine]) -> Iterator[_Fit]:
+    """Shares that leave the slowest ranks almost nothing, since a token waits for every stage."""
+    order = sorted(range(len(machines)), key=lambda rank: machines[rank].speed)
+    for spared in (frozenset(order[:count]) for count in range(1, len(order))):
+        parts = [each.speed * (1e-6 if r in spared else 1) for r, each in enumerate(machines)]
+        fit = next(_attempts(division, sizes, machines, parts, _AMPLE_TOKENS))
+        if fit.fullness <= 1:
+            yield fit._replace(spared=spared)
+
+
 def _pools(machines: list[Machine]) -> list[_Pool]:
     """The ranks that share each memory."""
     sharing = defaultdict(list)
@@ -188,11 +205,16 @@ def _total(machines: list[Machine]) -> int:
     return sum(pool.memory for pool in _pools(machines))
 
 
-def _token_seconds(sums: int, shares: list[Any], sizes: Sizes, machines: list[Machine]) -> float:
-    """Stages take turns, with a hop after each. The ranks of a tensor split work together."""
-    working = [sizes.bytes_of(s)[1] / m.speed for s, m in zip(shares, machines, strict=True)]
+def _seconds(sums: int, sizes: Sizes, machines: list[Machine], fit: _Fit) -> float:
+    """A request's time for each token of its answer.
+
+    For a token, stages take turns, with a hop after each, and the ranks of a tensor split work
+    together. For a prompt, all work together either way.
+    """
+    working = [sizes.bytes_of(s)[1] / m.speed for s, m in zip(fit.shares, machines, strict=True)]
     delay = max(machine.delay for machine in machines)
-    return max(working) + sums * delay if sums else math.fsum(working) + len(machines) * delay
+    token = max(working) + sums * delay if sums else math.fsum(working) + len(machines) * delay
+    return token + _PROMPT_TIME * max(working)
 
 
 def _described(
@@ -210,16 +232,16 @@ def _described(
         for ranks, memory in _pools(machines)
         if (part := sizes.token_bytes * math.fsum(fit.shares[rank].cache for rank in ranks))
     )
+
+    def why(rank: int) -> str:
+        if weights:
+            return f"by the weight {weights[rank]:g}"
+        if rank in fit.spared:
+            return "the least, since it would slow every token"
+        return "by its memory" if rank in fit.crowded else "by its speed"
+
     holdings = [
-        Holding(
-            share.summary,
-            held[rank],
-            _memory_of(machine),
-            machine.speed / fastest,
-            f"by the weight {weights[rank]:g}"
-            if weights
-            else f"by its {'memory' if rank in fit.crowded else 'speed'}",
-        )
+        Holding(share.summary, held[rank], _memory_of(machine), machine.speed / fastest, why(rank))
         for rank, (share, machine) in enumerate(zip(fit.shares, machines, strict=True))
     ]
     return Placement(split, reason, tuple(holdings), int(tokens))
