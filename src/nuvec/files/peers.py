@@ -61,7 +61,7 @@ def introduce(group: Group, root: int | None) -> Started[list[Introduction]]:
         return view.all_gather_object(own, type=Introduction)
 
 
-def _agreed_tag(introductions: list[Introduction]) -> str:
+def _agreed_tag(name: str, introductions: list[Introduction]) -> str:
     roots = [each.root for each in introductions]
     if len(set(roots)) > 1:
         rows = [
@@ -69,9 +69,9 @@ def _agreed_tag(introductions: list[Introduction]) -> str:
             for rank, root in enumerate(roots)
         ]
         raise MismatchError(
-            "\n".join(["the ranks disagree on files.broadcast.", *rows, "The group is healthy."])
+            "\n".join([f"the ranks disagree on {name}.", *rows, "The group is healthy."])
         )
-    return f"{_TAG} {introductions[0].random_id}"
+    return f"nuvec.{name} {introductions[0].random_id}"
 
 
 class Peers:
@@ -160,7 +160,7 @@ def meeting(
     shown: tuple[str, str],
 ) -> Iterator[tuple[Peers, str]]:
     """Gives the peers and their tag. `shown` is the call's name and text, for the status."""
-    tag = _agreed_tag(introductions)
+    tag = _agreed_tag(shown[0], introductions)
     with untagged(group).tagged(tag) as view:
         peers = Peers(view, group, cancelled, shown)
         try:
