@@ -140,7 +140,7 @@ BAD_CALLS = [
     (TypeError, "like=", lambda g: g.broadcast(ones(1), like="torch")),
     (ValueError, "out has shape", lambda g: g.broadcast(ones(2), out=ones(3))),
     (ValueError, "would not decode", lambda g: g.all_gather_object({Key(1): 2})),
-    (TypeError, "np.asarray", lambda g: g.all_sum(1.0)),
+    (TypeError, "np.asarray", lambda g: g.all_gather(1.0)),
     (TypeError, "fixed-size", lambda g: g.all_gather(np.array(["a"]))),
     (TypeError, "fixed-size", lambda g: g.all_gather_list(np.array([None]))),
     (TypeError, "cannot reduce", lambda g: g.all_sum(ones(2, dtype="float8_e5m2"))),

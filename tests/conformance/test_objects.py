@@ -40,11 +40,30 @@ async def test_arrays_and_typed_values_arrive_through_every_call(transport):
             assert not np.shares_memory(got.tokens, own.tokens)
             for rank, got in enumerate(await nuvec.all_gather_object(own, type=Batch, tag="t")):
                 check(got, rank, length)
+            gathered = await nuvec.gather_object(own, 2, type=Batch)
+            assert len(gathered) == 3 if group.rank == 2 else gathered is None
+            for rank, got in enumerate(gathered or ()):
+                check(got, rank, length)
+            objs = [batch(rank, length + rank) for rank in range(3)] if group.rank == 1 else None
+            got = await nuvec.scatter_object(objs, 1, type=Batch, tag="t")
+            check(got, group.rank, length + group.rank)
             await group.send_object([own], right)
             check((await group.recv_object(left, type=list[Batch]))[0], left, length)
         assert_same((await group.broadcast_object(batch(0)))["tokens"], batch(0).tokens)
 
     await transport.run(body, 3)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+async def test_objects_are_gathered_and_scattered_through_any_root(tcp, size):
+    async def body(group):
+        objs = ["x" * rank for rank in range(size)]
+        for root in range(size):
+            assert await group.scatter_object(objs, root) == objs[group.rank]
+            gathered = await group.gather_object(objs[group.rank], root)
+            assert gathered == (objs if group.rank == root else None)
+
+    await tcp.run(body, size)
 
 
 async def test_a_wrong_type_loses_no_message_and_spares_the_group(tcp):
@@ -85,6 +104,13 @@ async def test_no_rank_waits_for_an_object_that_the_root_cannot_send(tcp):
             with pytest.raises(error, match="rank 0 refused its object: cannot send") as caught:
                 await one.broadcast_object(obj)
             assert isinstance(caught.value, MismatchError)
+        for objs, error in (([1, cycle], ValueError), ([1], ValueError), (None, TypeError)):
+            with pytest.raises(error, match=r"cannot send|objs"):
+                zero.scatter_object(objs)
+            with pytest.raises(error, match=r"rank 0 refused its object: (cannot send|objs)"):
+                await one.scatter_object(None)
+        scattered = zero.scatter_object([None, 1j]), one.scatter_object("ignored")
+        assert await asyncio.gather(*scattered) == [None, 1j]
         assert await asyncio.gather(zero.broadcast_object(1), one.broadcast_object(2)) == [1, 1]
 
 

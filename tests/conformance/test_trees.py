@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from functools import partial
 
 import numpy as np
@@ -170,11 +171,33 @@ async def test_trees_that_differ_raise_on_every_rank_and_name_the_leaf(wiring):
                 with pytest.raises(MismatchError, match=words):
                     async with group.tagged(f"{name} {number}") as view:
                         await getattr(view, name)(x, out=x)
+        with pytest.raises(MismatchError) as caught:
+            await group.all_sum(several(large=2 + group.rank), tag="all differ")
+        lower, leaf = re.search(r"rank (\d): .*\['large'\]\[(\d)\] is", str(caught.value)).groups()
+        assert int(leaf) == 2 + int(lower)  # the first at which the two that are shown differ
         assert_equal(await group.all_sum(several()), several(4.0))
-        with pytest.raises(MismatchError, match=r"(?s)operation #1\..*x\['large'\]\[2\]"):
-            await group.all_sum(several(large=2 + group.rank))
+        with pytest.raises(MismatchError, match=r"(?s)operation #1\..*x\['large'\]\[32\]"):
+            await group.all_sum(changed(large=[np.ones(2) for _ in range(32 + group.rank)]))
 
     await wiring.run(body, 4)
+
+
+@pytest.mark.parametrize("wiring", [NATIVE, STREAM], ids=str)
+async def test_the_leaf_is_named_in_a_tree_of_any_length(wiring):
+    """A short one is a single transfer, and only the start of a long one travels with the call."""
+
+    async def body(group):
+        for count in (1, 2, *range(14, 19), 200):
+            x = [np.ones(2) for _ in range(count)]
+            assert_equal(await group.all_sum(x), [np.full(2, 3.0)] * count)
+            others = {"missing": [*x, np.ones(2)], "int8": [*x[:-1], np.ones(2, "i1")]}
+            for words, other in others.items():
+                with pytest.raises(MismatchError, match=rf"x\[{len(other) - 1}\] is {words}"):
+                    await group.all_sum(other if group.rank else x, tag=f"{count} {words}")
+        with pytest.raises(MismatchError, match="of a tree that starts"):
+            await group.all_sum({"a" * 500 * group.rank: np.ones(2)})
+
+    await wiring.run(body, 3)
 
 
 async def test_a_tree_uses_one_number_and_belongs_to_one_task(tcp):

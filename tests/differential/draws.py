@@ -52,7 +52,7 @@ class Draws(random.Random):
         others = ["and", "or", "xor"] if dtype.kind in "biu" else ["mean"]
         op, root = self.choice(["sum", "product", "max", "min", *others]), self.randrange(60)
         into, counts = self.choice(["new", "new", "x", "other"]), self.choices(range(4), k=8)
-        other_dtype, name = self.dtype(), self.choice(COLLECTIVES)
+        other_dtype, name = self.choice([dtype, self.dtype()]), self.choice(COLLECTIVES)
 
         def start(group, **keywords):
             size, sender = group.size, root % group.size
@@ -70,7 +70,7 @@ class Draws(random.Random):
                 return [self.ragged(dtype) for _ in range(size)]
 
             def call(*arguments, **more):
-                return getattr(group, name.removesuffix(" tree"))(*arguments, **more, **keywords)
+                return getattr(group, name.split()[0])(*arguments, **more, **keywords)
 
             match name:
                 case "all_sum" | "all_max" | "all_min":
@@ -99,6 +99,12 @@ class Draws(random.Random):
                     return call(self.object(), sender)
                 case "all_gather_object":
                     return call(self.object())
+                case "gather_object":
+                    return call(self.object(), sender)
+                case "scatter_object":
+                    return call([self.object() for _ in range(size)], sender)
+                case "all_sum number":
+                    return call(self.array(dtype, ()).item() % 99 if dtype.kind in "iu" else 0.1)
                 case "all_sum tree":
                     return call(x := tree(), x if into == "x" else None)
                 case "broadcast tree":
@@ -116,5 +122,5 @@ COLLECTIVES = [
     *("all_sum", "all_sum", "all_max", "all_min", "all_reduce", "reduce", "sum_scatter"),
     *("reduce_scatter", "broadcast", "all_gather", "gather", "scatter", "all_gather_list"),
     *("all_to_all", "all_to_all_list", "broadcast_object", "all_gather_object", "barrier"),
-    *("all_sum tree", "broadcast tree"),
+    *("all_sum tree", "broadcast tree", "gather_object", "scatter_object", "all_sum number"),
 ]

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 from numpy import ndarray
 
 from nuvec import arrays
-from nuvec.api import arguments, trees
+from nuvec.api import arguments, numbers, trees
 from nuvec.api.collectives import (
     ArrayT,
     Calls,
@@ -18,6 +18,7 @@ from nuvec.api.collectives import (
     begin,
     equal_share,
     prepare_same_shaped,
+    prepared,
     same_shaped,
     source_of,
 )
@@ -48,7 +49,9 @@ class Reductions(Calls):
         """The elementwise sum over all ranks; for bools, OR. `out=x` works in place.
 
         Here and in the other reductions but the scattering ones, `x` may be a tree: dicts, lists
-        and tuples of arrays. It is one call, and the result and `out` have the same structure.
+        and tuples of arrays. It is one call, and the result and `out` have the same structure. It
+        may also be a Python `bool`, `int`, `float` or `complex`, and then so is the result. An
+        `int` has 64 bits with its sign, and raises `OverflowError` where an array would wrap.
         """
         start = same_shaped if type(x) is ndarray else _start_any
         return Call(start(self._scope, tag, timeout, _ALL_SUM, x, out))
@@ -81,13 +84,10 @@ class Reductions(Calls):
         `op` is "sum", "product", "max" or "min"; for floats and complex numbers also "mean", which
         does not overflow where the mean itself fits; for bools and integers "and", "or" or "xor".
         """
-        if isinstance(x, CONTAINERS):
-            return Call(
-                trees.begin(self._scope, tag, timeout, _prepare_all_reduce_tree, x, op, out)
-            )
-        if type(op) is str and op in _ALL_REDUCE:
-            return Call(same_shaped(self._scope, tag, timeout, _ALL_REDUCE[op], x, out))
-        return Call(begin(self._scope, tag, timeout, prepare_all_reduce, x, op, out))
+        scope, start = self._scope, same_shaped if type(x) is ndarray else _start_any
+        if not (type(op) is str and op in _ALL_REDUCE):
+            op = prepared(scope, tag, lambda _: checked_op(op))
+        return Call(start(scope, tag, timeout, _ALL_REDUCE[op], x, out))
 
     def reduce(
         self,
@@ -100,11 +100,7 @@ class Reductions(Calls):
         timeout: float | None = None,
     ) -> Started[ArrayT | None]:
         """As `all_reduce` on the root. The other ranks get `None`, and their `out` is ignored."""
-        if isinstance(x, CONTAINERS):
-            return Call(
-                trees.begin(self._scope, tag, timeout, _prepare_reduce_tree, x, op, root, out)
-            )
-        return Call(begin(self._scope, tag, timeout, prepare_reduce, x, op, root, out))
+        return Call(trees.begin(self._scope, tag, timeout, _prepare_reduce, x, op, root, out))
 
     def sum_scatter(
         self, x: ArrayT, out: Any = None, *, tag: Tag | None = None, timeout: float | None = None
@@ -135,41 +131,37 @@ def start_sum_of_shares(
     return same_shaped(scope, tag, None, _sum_of_shares(counts), x, None)
 
 
-def prepare_all_reduce(scope: Scope, x: object, op: object, out: object) -> Transfer:
-    return prepare_same_shaped(scope, _ALL_REDUCE[checked_op(op)], x, out)
-
-
-def prepare_reduce(scope: Scope, x: object, op: object, root: object, out: object) -> Transfer:
-    details = checked_op(op), arguments.rank(scope, "root", root)
-    if details[1] == scope.communicator.rank:
-        return prepare_same_shaped(scope, _reduce, x, out, details)
-    given = arrays.take(x)
-    plan = scope.plans.for_array(_reduce, given.dtype, given.shape, details)
-    return Transfer(plan, source_of(given), None, plan.size)
-
-
 def _start_any(
-    scope: Scope, tag: object, timeout: object, describe: Describe, x: Any, out: Any
+    scope: Scope, tag: object, timeout: object, describe: partial[Collective], x: Any, out: Any
 ) -> Waitable[Any]:
-    if not isinstance(x, CONTAINERS):
-        return same_shaped(scope, tag, timeout, describe, x, out)
-    prepare = partial(prepare_same_shaped, scope, describe)
-    return trees.begin(scope, tag, timeout, trees.prepare_reduction, prepare, x, out)
+    """`describe` is `_all_reduce`, with its name and operation."""
+    if isinstance(x, CONTAINERS):
+        prepare = partial(prepare_same_shaped, scope, describe)
+        return trees.begin(scope, tag, timeout, trees.prepare_reduction, prepare, x, out)
+    if type(x) in numbers.DTYPES:
+        prepare = partial(prepare_same_shaped, scope, describe)
+        return begin(scope, tag, timeout, numbers.prepare, prepare, describe.args[1], x, out)
+    return same_shaped(scope, tag, timeout, describe, x, out)
 
 
-def _prepare_all_reduce_tree(scope: Scope, x: object, op: object, out: object) -> Parts:
-    prepare = partial(prepare_same_shaped, scope, _ALL_REDUCE[checked_op(op)])
-    return trees.prepare_reduction(scope, prepare, x, out)
+def _prepare_reduce(
+    scope: Scope, x: object, op: object, root: object, out: object
+) -> Transfer | Parts:
+    details = checked_op(op), arguments.rank(scope, "root", root)
+    is_root = details[1] == scope.communicator.rank
 
+    def prepare(array: object, array_out: object) -> Transfer:
+        if is_root:
+            return prepare_same_shaped(scope, _reduce, array, array_out, details)
+        given = arrays.take(array)
+        plan = scope.plans.for_array(_reduce, given.dtype, given.shape, details)
+        return Transfer(plan, source_of(given), None, plan.size)
 
-def _prepare_reduce_tree(scope: Scope, x: object, op: object, root: object, out: object) -> Parts:
-    name, receiver = checked_op(op), arguments.rank(scope, "root", root)
-
-    def prepare(leaf: object, leaf_out: object) -> Transfer:
-        return prepare_reduce(scope, leaf, name, receiver, leaf_out)
-
-    is_root = receiver == scope.communicator.rank
-    return trees.prepare_reduction(scope, prepare, x, out, is_root)
+    if isinstance(x, CONTAINERS):
+        return trees.prepare_reduction(scope, prepare, x, out, is_root)
+    if type(x) in numbers.DTYPES:
+        return numbers.prepare(scope, prepare, details[0], x, out if is_root else None)
+    return prepare(x, out)
 
 
 def _prepare_reduce_scatter(
@@ -179,14 +171,14 @@ def _prepare_reduce_scatter(
     return prepare_same_shaped(scope, _REDUCE_SCATTER, x, out, (checked_op(op), rows))
 
 
-def checked_op(op: object) -> str:
+def checked_op(op: object) -> Op:
     if not isinstance(op, str):
         hint = " Pass out= by keyword." if hasattr(op, "shape") else ""
         raise TypeError(f'op must be a str such as "sum", not {type(op).__name__}.{hint}')
     name = str.__str__(op)
     if name not in dtypes.REDUCTIONS:
         raise ValueError(f"op must be one of {', '.join(dtypes.REDUCTIONS)}, not {name!r}")
-    return name
+    return cast(Op, name)
 
 
 def _checked_counts(counts: Any, size: int) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ __all__ = [
     "broadcast",
     "broadcast_object",
     "gather",
+    "gather_object",
     "recv",
     "recv_any",
     "recv_array",
@@ -35,6 +36,7 @@ __all__ = [
     "reduce",
     "reduce_scatter",
     "scatter",
+    "scatter_object",
     "send",
     "send_object",
     "split",
@@ -128,7 +130,9 @@ def all_sum(
     """The elementwise sum over all ranks; for bools, OR. `out=x` works in place.
 
     Here and in the other reductions but the scattering ones, `x` may be a tree: dicts, lists
-    and tuples of arrays. It is one call, and the result and `out` have the same structure.
+    and tuples of arrays. It is one call, and the result and `out` have the same structure. It
+    may also be a Python `bool`, `int`, `float` or `complex`, and then so is the result. An
+    `int` has 64 bits with its sign, and raises `OverflowError` where an array would wrap.
     """
 
 def all_to_all(
@@ -237,6 +241,30 @@ def gather(
     timeout: float | None = None,
 ) -> Started[list[ArrayT] | None]:
     """On the root, one array per rank; elsewhere `None`. Shapes may differ, dtypes may not."""
+
+@overload
+def gather_object(
+    obj: Any,
+    root: int = 0,
+    *,
+    type: type[T],
+    group: Group | None = None,
+    tag: Tag | None = None,
+    timeout: float | None = None,
+) -> Started[list[T] | None]:
+    """As `all_gather_object` on the root. The other ranks get `None`."""
+
+@overload
+def gather_object(
+    obj: Any,
+    root: int = 0,
+    *,
+    type: Any = Any,
+    group: Group | None = None,
+    tag: Tag | None = None,
+    timeout: float | None = None,
+) -> Started[list[Any] | None]:
+    """As `all_gather_object` on the root. The other ranks get `None`."""
 
 def recv(
     shape: int | Iterable[int],
@@ -389,6 +417,36 @@ def scatter(
     """`parts[rank]` of the root's list, whose shapes may differ. The others pass `None`.
 
     It comes as a NumPy array, or as the same kind of array as `like`.
+    """
+
+@overload
+def scatter_object(
+    objs: Sequence[Any] | None,
+    root: int = 0,
+    *,
+    type: type[T],
+    group: Group | None = None,
+    tag: Tag | None = None,
+    timeout: float | None = None,
+) -> Started[T]:
+    """A copy of `objs[rank]` of the root's list. The other ranks' `objs` is ignored.
+
+    `type=`, and a list that the root refuses, are as in `broadcast_object`.
+    """
+
+@overload
+def scatter_object(
+    objs: Sequence[Any] | None,
+    root: int = 0,
+    *,
+    type: Any = Any,
+    group: Group | None = None,
+    tag: Tag | None = None,
+    timeout: float | None = None,
+) -> Started[Any]:
+    """A copy of `objs[rank]` of the root's list. The other ranks' `objs` is ignored.
+
+    `type=`, and a list that the root refuses, are as in `broadcast_object`.
     """
 
 def send(

@@ -1,10 +1,13 @@
-"""A reduction of a tree, as one call of several steps.
+"""A reduction of a tree, as one call of several transfers.
 
     manifests   every rank to every rank
     parts       one reduction for each large leaf, and for each bucket of small ones
 
-No step waits for the manifests to be read. The call of each part has the tree's digest in it, so
+No part waits for the manifests to be read. The call of each part has the tree's digest in it, so
 trees that differ stop at their first part, and only then are the manifests read, to say where.
+
+The first call has the start of the tree's outline in it. If that is the whole outline, and the
+leaves fit in one bucket, the bucket is the only transfer.
 """
 
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -19,49 +22,53 @@ from nuvec.api.plan_cache import Collective, checked_size
 from nuvec.api.scope import Scope
 from nuvec.arrays import NUMPY, Input, layout, packing
 from nuvec.arrays.dtypes import NDArray
-from nuvec.arrays.layout import Layout
+from nuvec.arrays.layout import Layout, Part
 from nuvec.arrays.leaves import Leaves, take_out
+from nuvec.arrays.outlines import first_difference
 from nuvec.arrays.packing import BYTE
 from nuvec.config import thresholds
 from nuvec.plans import patterns
 from nuvec.plans.steps import NOTE, SIZED, WHOLE, At, Place, Plan
-from nuvec.runtime.operations import Transfer
+from nuvec.runtime.operations import CachedPlan, Transfer
 from nuvec.runtime.parts import FurtherPart, Parts
 from nuvec.runtime.waiting import waiters
-from nuvec.runtime.waiting.call import Waitable
+from nuvec.runtime.waiting.call import Afterwards, Waitable
+from nuvec.wire import calls
 from nuvec.wire.frames import ProtocolError
 
 Prepare: TypeAlias = Callable[[Any, Any], Transfer]  # the same call, for an array and its `out`
 
-_SHOWN_PATH = 400  # characters
 _CACHE_LINE = 64
 
 
 def begin(
-    scope: Scope, tag: object, timeout: object, prepare: Callable[..., Parts], *given: object
+    scope: Scope,
+    tag: object,
+    timeout: object,
+    prepare: Callable[..., Transfer | Parts],
+    *given: object,
 ) -> Waitable[Any]:
     """Start the call that `prepare(scope, *given)` makes."""
-    parts = prepared(scope, tag, prepare, *given)
-    return scope.enqueue(parts.transfers[0], tag, timeout, parts.start_rest)
+    call = prepared(scope, tag, prepare, *given)
+    if isinstance(call, Transfer):
+        return scope.enqueue(call, tag, timeout)
+    return scope.enqueue(call.transfers[0], tag, timeout, call.start_rest)
 
 
 def sides_of(
     call: str, layouts: dict[int, Layout], reference: int, may_untie: bool = False
 ) -> dict[int, str]:
     """For a `MismatchError`: two ranks' words on the first place where any tree differs."""
+    entries = layouts[reference].entries
     found = [
         (difference, rank)
         for rank, each in layouts.items()
-        if (difference := layout.first_difference(layouts[reference], each, may_untie))
+        if (difference := first_difference(entries, each.entries, may_untie))
     ]
     if not found:
         return {}
     first, rank = min(found, key=lambda pair: (pair[0].place, pair[0].path, pair[1]))
-    where = f"{call} in which x{layout.text_of(first.path)[-_SHOWN_PATH:]} is"
-    return {
-        reference: f"{where} {first.one[:_SHOWN_PATH]}",
-        rank: f"{where} {first.other[:_SHOWN_PATH]}",
-    }
+    return dict(zip((reference, rank), first.in_words(call), strict=True))
 
 
 def fill(pairs: Iterable[tuple[NDArray, NDArray]]) -> Generator[Any, Any, None]:
@@ -79,26 +86,53 @@ def fill(pairs: Iterable[tuple[NDArray, NDArray]]) -> Generator[Any, Any, None]:
 
 def prepare_reduction(
     scope: Scope, prepare: Prepare, x: object, out: object, has_result: bool = True
-) -> Parts:
+) -> Transfer | Parts:
     given = Leaves(x, "x")
-    targets: Sequence[NDArray] | dict[int, NDArray] | None
-    if fills_out := has_result and out is not None:
-        taken, views = take_out(out, given)
-        if taken.layout.order != given.layout.order:
-            views = [views[leaf] for leaf in given.layout.matching(taken.layout)]
-        targets, combine = views, partial(_fill_out, given, taken, views)
-    else:
-        targets = _allocate_large(scope, given.layout) if has_result else None
-        combine = partial(_new_tree, given)
+    tree, fill_out = given.layout, None
+    targets: Sequence[NDArray] | dict[int, NDArray] | None = None
+    if has_result and out is not None:
+        taken, targets = take_out(out, given)
+        if taken.layout.order != tree.order:
+            targets = [targets[leaf] for leaf in tree.matching(taken.layout)]
+        fill_out = partial(_fill_out, given, taken, targets)
+    if bucket := tree.only_bucket:
+        return _prepare_only_bucket(prepare, given, bucket, fill_out)
+    if has_result and not fill_out:
+        targets = _allocate_large(scope, tree)
     # A tree with no array still needs a part, in which to show its digest.
-    alone = _prepare_parts(prepare, given, targets, fills_out) or [_prepare_nothing(prepare)]
-    name, call = alone[0].signature.name, alone[0].signature.call.decode()
-    detail = " ".join((*call.partition("[")[0].split()[1:-1], "of a tree"))
-    plan = scope.plans.get(_manifests, name, detail)
-    first = Transfer(plan, None, None, given.layout.size, None, given.layout.manifest)
-    explain, suffix = cache(partial(_explain, first)), f" in tree {given.layout.digest}".encode()
+    alone = _prepare_parts(prepare, given, targets, bool(fill_out)) or [_prepare_nothing(prepare)]
+    plan = _of_a_tree(scope.plans.get(_manifests), alone[0].signature, tree)
+    first = Transfer(plan, None, None, tree.size, None, tree.manifest)
+    explain, suffix = cache(partial(_explain, first)), f" in tree {tree.digest}".encode()
     further = [FurtherPart(each, suffix, explain) for each in alone]
-    return Parts(first, further, combine, fills_out)
+    return Parts(first, further, fill_out or partial(_as_new_tree, given), bool(fill_out))
+
+
+def _prepare_only_bucket(
+    prepare: Prepare, given: Leaves, bucket: Part, fill_out: Afterwards | None
+) -> Transfer:
+    try:
+        pieces = given.pieces(bucket.leaves)
+        transfer = prepare(_joined(bucket, pieces, packing.is_quick(pieces, bucket.size)), None)
+    except (TypeError, ValueError) as error:
+        raise given.named(bucket.leaves[0], error) from None
+    transfer.signature = _of_a_tree(transfer.signature, transfer.signature, given.layout)
+    if fill_out:
+        transfer.then, transfer.fills_out = lambda data: fill_out([data]), True
+    else:
+        transfer.make_result = lambda ended: _new_tree(given, [ended.target])
+    return transfer
+
+
+def _of_a_tree(plan: CachedPlan, of_a_part: CachedPlan, tree: Layout) -> CachedPlan:
+    """`plan`, under the call that a part makes, with the tree in place of its dtype and shape."""
+    call = of_a_part.call.partition(b"[")[0].rpartition(b" ")[0]
+    return CachedPlan(of_a_part.name, b"%b of a tree\n%b" % (call, tree.outline), plan.compiled)
+
+
+def _joined(bucket: Part, pieces: list[packing.Piece], now: bool) -> packing.Piece:
+    dtype = bucket.dtypes[0]
+    return packing.joined(pieces, dtype, bucket.size // dtype.itemsize, now)
 
 
 def _allocate_large(scope: Scope, tree: Layout) -> dict[int, NDArray]:
@@ -125,13 +159,13 @@ def _prepare_parts(
 ) -> list[Transfer]:
     transfers, budget = [], thresholds.PACK_BYTES
     for part in given.layout.parts:
-        leaf, dtype = part.leaves[0], part.dtypes[0]
+        leaf = part.leaves[0]
         try:
             pieces = given.pieces(part.leaves)
             if part.is_packed:
                 now = packing.is_quick(pieces, part.size, budget)
                 budget -= part.size * now
-                piece = packing.joined(pieces, dtype, part.size // dtype.itemsize, now)
+                piece = _joined(part, pieces, now)
                 transfers.append(prepare(piece, piece if now else None))
             else:
                 transfers.append(prepare(_as_numpy(pieces[0]), targets[leaf] if targets else None))
@@ -154,10 +188,10 @@ def _prepare_nothing(prepare: Prepare) -> Transfer:
         return prepare(np.empty(0, np.int32), None)
 
 
-def _manifests(place: Place, name: str, detail: str) -> Collective:
+def _manifests(place: Place) -> Collective:
     plan = Plan()
     patterns.exchange(plan, place, At(NOTE), lambda rank: At(SIZED + rank), WHOLE)
-    return Collective(name, detail, plan)
+    return Collective("a tree", "", plan)
 
 
 def _explain(first: Transfer) -> dict[int, str]:
@@ -174,11 +208,15 @@ def _explain(first: Transfer) -> dict[int, str]:
         }
     except (ProtocolError, RecursionError):
         return {}
-    return sides_of(first.signature.call.decode(), layouts, 0)
+    return sides_of(calls.shown(first.signature.call), layouts, 0)
 
 
-def _new_tree(given: Leaves, reduced: list[Any]) -> Generator[Any, Any, Any]:
+def _as_new_tree(given: Leaves, reduced: list[Any]) -> Generator[Any, Any, Any]:
     yield from ()
+    return _new_tree(given, reduced)
+
+
+def _new_tree(given: Leaves, reduced: list[Any]) -> Any:
     if reduced[0] is None:  # This is not the root of a `reduce`.
         return None
     values: dict[int, NDArray] = {}

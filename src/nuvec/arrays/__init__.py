@@ -7,6 +7,7 @@ conversion.py, serialization.py   objects to plain values, and those to bytes an
 records.py                        what is in a container, a dataclass and the like
 trees.py, leaves.py               a tree's containers; its arrays, checked as an input or as `out`
 layout.py, overlap.py             where each leaf travels; which leaves share memory
+outlines.py                       where two trees differ
 packing.py                        many arrays into one buffer
 """
 

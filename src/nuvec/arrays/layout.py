@@ -11,40 +11,22 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from nuvec.arrays import serialization
+from nuvec.arrays import outlines, serialization
 from nuvec.arrays.conversion import MAX_DEPTH
 from nuvec.arrays.dtypes import DType, NDArray
+from nuvec.arrays.outlines import Entry, Path
 from nuvec.arrays.trees import ARRAY, Node
 from nuvec.config import thresholds
 from nuvec.wire import calls
 from nuvec.wire.frames import ProtocolError
 
 Shape: TypeAlias = tuple[int, ...]
-Path: TypeAlias = tuple[int | str, ...]  # indices, and the reprs of keys
 
 _CACHED = 16
-
-
-class Entry(NamedTuple):
-    path: Path
-    what: str
-    same_as: Path | None = None  # the first place, in the common order, that has this array
-
-    def __str__(self) -> str:
-        return self.what + (f", the same array as {text_of(self.same_as)}" if self.same_as else "")
-
-
-class Difference(NamedTuple):
-    """The first place at which two trees differ, and what each has there."""
-
-    place: int  # in the common order
-    path: Path
-    one: str
-    other: str
 
 
 @dataclass(slots=True)
@@ -94,6 +76,16 @@ class Layout:
     @functools.cached_property
     def digest(self) -> str:
         return hashlib.blake2s(repr(self.entries).encode(), digest_size=12).hexdigest()
+
+    @functools.cached_property
+    def outline(self) -> bytes:
+        return outlines.write(self.entries)
+
+    @functools.cached_property
+    def only_bucket(self) -> Part | None:
+        """For a reduction: the bucket that has every leaf, if the outline is complete too."""
+        is_one = len(self.parts) == 1 and self.parts[0].is_packed
+        return self.parts[0] if is_one and outlines.is_complete(self.outline) else None
 
     @functools.cached_property
     def parts(self) -> list[Part]:
@@ -187,40 +179,20 @@ def layout_of(
         if first != leaf:
             items[leaf] = first
     rest = iter(nodes)
-    manifest, _ = serialization.encode_body(_outline(next(rest), rest, iter(items)), "this tree")
+    manifest, _ = serialization.encode_body(_manifest(next(rest), rest, iter(items)), "this tree")
     try:
         return read(manifest)
     except ProtocolError as error:
         raise TypeError(f"cannot send this tree: it has {error}") from None
 
 
-def text_of(path: Path) -> str:
-    return "".join(f"[{part}]" for part in path)
-
-
-def first_difference(one: Layout, other: Layout, may_untie: bool = False) -> Difference | None:
-    """With `may_untie`, `other` may have distinct arrays where `one` has the same."""
-    if one is other or one.entries == other.entries:
-        return None
-    firsts = {entry.path: entry.same_as or entry.path for entry in one.entries}
-    for place, (a, b) in enumerate(itertools.zip_longest(one.entries, other.entries)):
-        if a is None or (b and b.path < a.path):
-            return Difference(place, b.path, "missing", str(b))
-        if b is None or a.path < b.path:
-            return Difference(place, a.path, str(a), "missing")
-        is_covered = may_untie and firsts[a.path] == firsts[b.same_as or b.path]
-        if a.what != b.what or not (a.same_as == b.same_as or is_covered):
-            return Difference(place, a.path, str(a), str(b))
-    return None
-
-
-def _outline(node: Any, nodes: Iterator[Node], items: Iterator[int | str]) -> Any:
+def _manifest(node: Any, nodes: Iterator[Node], items: Iterator[int | str]) -> Any:
     if not isinstance(node, tuple):
         return node and next(items)
     kind, length, keys, _ = node
     children: list[Any] = []
     for child in itertools.islice(nodes, length):
-        children.append(_outline(child, nodes, items))
+        children.append(_manifest(child, nodes, items))
     if issubclass(kind, dict):
         return dict(zip(keys, children, strict=True))
     return [issubclass(kind, tuple), *children]

@@ -9,7 +9,8 @@ import numpy as np
 from nuvec import arrays
 from nuvec.arrays import NUMPY, Kind, dtypes, overlap, packing
 from nuvec.arrays.dtypes import DType, NDArray
-from nuvec.arrays.layout import Layout, first_difference, layout_of, text_of
+from nuvec.arrays.layout import Layout, layout_of
+from nuvec.arrays.outlines import first_difference, text_of
 from nuvec.arrays.packing import Piece
 from nuvec.arrays.trees import CONTAINERS, Tree
 
@@ -89,7 +90,7 @@ def _is_carried(dtype: DType) -> bool:
 
 
 def _check_structure(result: Layout, out: Layout) -> None:
-    if found := first_difference(result, out, may_untie=True):
+    if found := first_difference(result.entries, out.entries, may_untie=True):
         where = f"out{text_of(found.path)}"
         if found.one.partition("]")[0] == found.other.partition("]")[0]:
             raise ValueError(f"{where} is {found.other}, but leaves of out must not overlap")

@@ -11,6 +11,7 @@ import numpy as np
 from nuvec.observe.clocks import Timeline
 from nuvec.observe.recordings import Recording
 from nuvec.observe.trace_format import Call
+from nuvec.wire.calls import shown
 
 _Event: TypeAlias = dict[str, Any]
 _Span: TypeAlias = tuple[int, int, Call]  # from and to, in nanoseconds
@@ -88,7 +89,7 @@ def _metadata(kind: str, pid: int, tid: int, **arguments: object) -> _Event:
 def _arguments(call: Call) -> dict[str, object]:
     is_collective = call.peer < 0 and not call.name.startswith("recv")
     arguments = {
-        "call": call.call.decode(errors="replace") or None,
+        "call": shown(call.call) or None,
         "tag": call.tag,
         "bytes": call.size,
         "wait_ms": round(max(call.ended - call.started, 0) * 1e3, 4),

@@ -17,6 +17,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nuvec.arrays.outlines import tell_apart
 from nuvec.config import thresholds
 from nuvec.errors import NuvecError
 from nuvec.protocol.aborts.tagging import Tagging
@@ -300,7 +301,7 @@ class Communicator:
 
     def on_mismatch(self, request: Request, peer: int, their_call: bytes, now: float) -> None:
         number, theirs = calls.unpack(their_call)
-        ours, advice = request.signature.call.decode(), ""
+        (ours, theirs), advice = tell_apart(request.signature.call.decode(), theirs), ""
         if number != request.number:
             word = "as its call #{}" if request.tag is None else "after {} refused calls"
             ours += f", {word.format(request.number)}"

@@ -2,7 +2,8 @@
 
     7  all_sum float32[2, 1024]
 
-Ranks agree if these bytes are equal, and an error can show both sides as they are.
+Ranks agree if these bytes are equal, and an error can show both sides as they are. The call of a
+tree has its outline on a second line, which is not shown.
 """
 
 import functools
@@ -24,6 +25,10 @@ _ARRAY = re.compile(r"(\w+)\[((?:\d{1,19}(?:, \d{1,19})*)?)\]", re.ASCII)
 def unpack(call: bytes) -> tuple[int, str]:
     number = int.from_bytes(call[: NUMBER.size], "little")
     return number, call[NUMBER.size :].decode("ascii", "replace")
+
+
+def shown(text: bytes) -> str:
+    return text.partition(b"\n")[0].decode("ascii", "replace")
 
 
 @functools.lru_cache(maxsize=256)

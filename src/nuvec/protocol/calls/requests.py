@@ -6,6 +6,7 @@ from typing import Protocol, TypeAlias
 
 import msgspec
 
+from nuvec.wire import calls
 from nuvec.wire.notices import Cause
 
 Tag: TypeAlias = str | int
@@ -94,7 +95,7 @@ def label(tag: Tag | None) -> str:
 
 
 def describe(signature: Signature, tag: Tag | None, number: int, position: int, peer: int) -> str:
-    call = signature.call.decode()
+    call = calls.shown(signature.call)
     tagged = "" if tag is None else f" with tag {label(tag)}"
     if peer != ALL:
         return f"{signature.name} of {call} to rank {peer}{tagged}"
