@@ -1,6 +1,6 @@
 """A broadcast of a tree: one transfer of its packed leaves, whose notes are manifests.
 
-A rank that passes `None` cannot know of a tree, and so could not queue more steps for one.
+A rank that passes `None` cannot know of a tree, and so could not queue more parts for one.
 """
 
 from collections.abc import Callable, Generator
@@ -105,7 +105,7 @@ def _unpacked(scope: Scope, root: int, transfer: Transfer, manifest: bytes) -> R
     try:
         if memoryview(data).nbytes != sent.size:
             raise ValueError("too many or too few bytes")
-        return sent, dict(zip(sent.whole.leaves, sent.whole.views(data), strict=True))
+        return sent, dict(zip(sent.whole.leaves, sent.whole.aliases(data), strict=True))
     except ValueError as error:
         raise results.garbled(scope, root, f"a tree that cannot be read: {error}") from None
 

@@ -74,11 +74,11 @@ def sides_of(
 def fill(pairs: Iterable[tuple[NDArray, NDArray]]) -> Generator[Any, Any, None]:
     """Copy the second of each pair to the first, in turns of the loop."""
     copied = 0
-    for view, value in pairs:
+    for alias, value in pairs:
         if (size := value.nbytes) > thresholds.COPY_BYTES:
-            yield from results.copy_in_turns(view, None, value)
+            yield from results.copy_in_turns(alias, None, value)
             continue
-        view[...] = value
+        alias[...] = value
         if (copied := copied + size) > thresholds.PACK_BYTES:
             copied = 0
             yield from waiters.checkpoint()
@@ -136,7 +136,7 @@ def _joined(bucket: Part, pieces: list[packing.Piece], now: bool) -> packing.Pie
 
 
 def _allocate_large(scope: Scope, tree: Layout) -> dict[int, NDArray]:
-    """The results of the large leaves, in one block: the buffer pool keeps only a few."""
+    """The results of the large leaves, in one buffer: the buffer pool keeps only a few."""
     offsets, size = {}, 0
     for part in tree.parts:
         if not part.is_packed:
@@ -144,9 +144,9 @@ def _allocate_large(scope: Scope, tree: Layout) -> dict[int, NDArray]:
             size += part.size + -part.size % _CACHE_LINE
     if not offsets:
         return {}
-    block = scope.session.engine.allocator((checked_size(BYTE, (size,)),), BYTE)()
+    buffer = scope.session.engine.allocator((checked_size(BYTE, (size,)),), BYTE)()
     return {
-        leaf: np.ndarray(tree.shapes[leaf], tree.dtypes[leaf], block, offset)
+        leaf: np.ndarray(tree.shapes[leaf], tree.dtypes[leaf], buffer, offset)
         for leaf, offset in offsets.items()
     }
 
@@ -196,7 +196,7 @@ def _manifests(place: Place) -> Collective:
 
 def _explain(first: Transfer) -> dict[int, str]:
     group, operation = first.communicator, first.operation
-    # An engine lets the next step begin just before it marks this one. Polling waits for that.
+    # An engine lets the next part begin just before it marks this one. Polling waits for that.
     if not (operation.poll() and operation.complete):
         return {}
     try:
@@ -221,24 +221,28 @@ def _new_tree(given: Leaves, reduced: list[Any]) -> Any:
         return None
     values: dict[int, NDArray] = {}
     for part, data in zip(given.layout.parts, reduced, strict=False):
-        values.update(zip(part.leaves, part.views(data) if part.is_packed else [data], strict=True))
+        values.update(
+            zip(part.leaves, part.aliases(data) if part.is_packed else [data], strict=True)
+        )
     return given.like(values, given.layout.first)
 
 
 def _fill_out(
-    given: Leaves, out: Leaves, views: Sequence[NDArray], reduced: list[Any]
+    given: Leaves, out: Leaves, aliases: Sequence[NDArray], reduced: list[Any]
 ) -> Generator[Any, Any, Any]:
-    """The steps of the large leaves have filled theirs. `views` are in the order of `given`."""
+    """The parts of the large leaves have filled theirs. `aliases` are in the order of `given`."""
     copied = 0
     for part, data in zip(given.layout.parts, reduced, strict=False):
         if part.is_packed:
             if (copied := copied + part.size) > thresholds.PACK_BYTES:
                 copied = part.size
                 yield from waiters.checkpoint()
-            for leaf, value in zip(part.leaves, part.views(data), strict=True):
-                views[leaf][...] = value
+            for leaf, value in zip(part.leaves, part.aliases(data), strict=True):
+                aliases[leaf][...] = value
     if len(out.layout.distinct) > len(given.layout.distinct):  # `out` unties some leaves.
         first, own_leaf = given.layout.first, out.layout.matching(given.layout)
         leaves = [own_leaf[each] for each in out.layout.distinct]
-        yield from fill((views[leaf], views[first[leaf]]) for leaf in leaves if first[leaf] != leaf)
+        yield from fill(
+            (aliases[leaf], aliases[first[leaf]]) for leaf in leaves if first[leaf] != leaf
+        )
     return out.root

@@ -3,6 +3,8 @@
 Whoever holds an array of PyTorch's or MLX's has imported that library already. So only `kind_named`
 imports one, for an array that a peer has sent.
 
+An *alias* is a NumPy array over the memory of another array, from whichever library.
+
 conversion.py, serialization.py   objects to plain values, and those to bytes and back
 records.py                        what is in a container, a dataclass and the like
 trees.py, leaves.py               a tree's containers; its arrays, checked as an input or as `out`
@@ -28,13 +30,13 @@ __all__ = [
     "NUMPY",
     "Input",
     "Kind",
+    "alias_of",
     "dtype_of",
     "is_array",
     "kind_named",
     "like",
     "take",
     "take_out",
-    "view_of",
 ]
 
 _LIBRARIES = {
@@ -72,12 +74,12 @@ def is_array(x: object) -> bool:
     return _library_of(type(x)) is not None
 
 
-def view_of(x: Any) -> NDArray | None:
+def alias_of(x: Any) -> NDArray | None:
     """The memory of an array that `like` accepts, as it lies. `None` if the values need work."""
     library = _library_of(type(x))
     if library is np:
         return _plain(x)
-    return torch_tensors.view_of(x) if library is torch_tensors else None
+    return torch_tensors.alias_of(x) if library is torch_tensors else None
 
 
 def kind_named(name: str) -> Kind:
@@ -103,11 +105,11 @@ def dtype_of(spec: object) -> DType:
 
 
 def take_out(out: object, dtype: DType, shape: tuple[int, ...]) -> NDArray:
-    """A view of `out` to write a result into, in whatever layout and byte order `out` has."""
+    """An alias of `out` to write a result into, in whatever layout and byte order `out` has."""
     if isinstance(out, np.ndarray):
-        view = _plain(out)
+        alias = _plain(out)
     elif _library_of(type(out)) is torch_tensors:
-        view = torch_tensors.writable_view(out)
+        alias = torch_tensors.writable_alias(out)
     elif _library_of(type(out)) is mlx_arrays:
         raise TypeError(
             "out cannot be an MLX array, since its copies share its memory. "
@@ -115,20 +117,20 @@ def take_out(out: object, dtype: DType, shape: tuple[int, ...]) -> NDArray:
         )
     else:
         raise TypeError(f"out must be a NumPy array or a CPU tensor, not {type(out).__name__}")
-    if view.dtype != dtype and (view.dtype.isnative or view.dtype.newbyteorder() != dtype):
-        raise TypeError(f"out has dtype {view.dtype}, but the result has dtype {dtype}")
-    if view.shape != tuple(shape):
-        raise ValueError(f"out has shape {view.shape}, but the result has shape {tuple(shape)}")
-    if _may_overlap_itself(view):
+    if alias.dtype != dtype and (alias.dtype.isnative or alias.dtype.newbyteorder() != dtype):
+        raise TypeError(f"out has dtype {alias.dtype}, but the result has dtype {dtype}")
+    if alias.shape != tuple(shape):
+        raise ValueError(f"out has shape {alias.shape}, but the result has shape {tuple(shape)}")
+    if _may_overlap_itself(alias):
         raise ValueError(
             "out has elements that overlap in memory, as after broadcasting or expand(). "
             "Pass a copy of it."
         )
-    if not view.flags.writeable:
+    if not alias.flags.writeable:
         raise ValueError("out is read-only. Pass a writable array, or leave out= off.")
     if not isinstance(out, np.ndarray):
         torch_tensors.mark_written(out)
-    return view
+    return alias
 
 
 def _find_library(kind: type) -> ModuleType | None:

@@ -54,7 +54,7 @@ def native(dtype: DType) -> DType:
 
 
 def from_numpy(array: NDArray, kind: Kind) -> Input:
-    """A view of `array` if its layout will do, else a copy: now if small, later if large."""
+    """An alias of `array` if its layout will do, else a copy: now if small, later if large."""
     dtype, flags = native(array.dtype), array.flags
     if not (flags.c_contiguous and flags.aligned and array.dtype.isnative):
         if array.nbytes > thresholds.COPY_BYTES:

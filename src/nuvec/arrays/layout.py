@@ -40,7 +40,7 @@ class Part:
     offsets: list[int] = field(default_factory=list)
     size: int = 0
 
-    def views(self, data: Any) -> Iterator[NDArray]:
+    def aliases(self, data: Any) -> Iterator[NDArray]:
         """The leaves, in their packed form."""
         return map(np.ndarray, self.shapes, self.dtypes, itertools.repeat(data), self.offsets)
 

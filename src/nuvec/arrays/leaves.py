@@ -20,13 +20,13 @@ _dtype, _shape, _is_writable = attrgetter("dtype"), attrgetter("shape"), attrget
 class Leaves:
     """A checked tree, with nothing copied or computed. The lists have an item per array."""
 
-    __slots__ = ("is_numpy", "kinds", "layout", "name", "places", "root", "tree", "views")
+    __slots__ = ("aliases", "is_numpy", "kinds", "layout", "name", "places", "root", "tree")
 
     def __init__(self, root: object, name: str, with_ties: bool = True) -> None:
         self.root, self.name, self.tree = root, name, Tree(root, name)
         leaves = self.tree.leaves
         self.kinds: Sequence[Kind] = [NUMPY] * len(leaves)
-        self.views: Sequence[NDArray | None] = leaves
+        self.aliases: Sequence[NDArray | None] = leaves
         # Whether all are plain NumPy arrays in native order, which need no work one by one.
         self.is_numpy = {np.ndarray}.issuperset(map(type, leaves))
         if self.is_numpy:
@@ -34,9 +34,9 @@ class Leaves:
             self.is_numpy = all(map(_is_carried, set(elements)))
         if not self.is_numpy:
             described = map(self._describe, range(len(leaves)))
-            elements, shapes, self.kinds, self.views = zip(*described, strict=True)
-        self.places = overlap.places_of(self.views, leaves) if with_ties else None
-        ties = overlap.ties_of(self.views, self.places) if with_ties else None
+            elements, shapes, self.kinds, self.aliases = zip(*described, strict=True)
+        self.places = overlap.places_of(self.aliases, leaves) if with_ties else None
+        ties = overlap.ties_of(self.aliases, self.places) if with_ties else None
         nodes, key_forms = tuple(self.tree.nodes), self.tree.key_forms()
         self.layout: Layout = layout_of(nodes, key_forms, elements, shapes, ties)
 
@@ -45,7 +45,7 @@ class Leaves:
         leaves = self.tree.leaves
         if self.is_numpy:
             return [leaves[index] for index in indices]
-        return [packing.piece_of(leaves[index], self.views[index]) for index in indices]
+        return [packing.piece_of(leaves[index], self.aliases[index]) for index in indices]
 
     def like(self, values: dict[int, NDArray], first: Sequence[int]) -> Any:
         """A tree like this one. Leaves with the same item in `first` get the same array."""
@@ -64,22 +64,22 @@ class Leaves:
     def _describe(self, index: int) -> tuple[Any, ...]:
         leaf = self.tree.leaves[index]
         try:
-            return *arrays.like(leaf), arrays.view_of(leaf)
+            return *arrays.like(leaf), arrays.alias_of(leaf)
         except TypeError as error:
             raise self.named(index, error) from None
 
 
 def take_out(out: object, given: Leaves) -> tuple[Leaves, list[NDArray]]:
-    """`out` for a result like `given`, and a view to write to for each of its leaves."""
+    """`out` for a result like `given`, and an alias to write to for each of its leaves."""
     if not isinstance(out, CONTAINERS):
         raise TypeError(f"out must be a tree, as {given.name} is, not {type(out).__name__}")
     taken = given if out is given.root else Leaves(out, "out")
     _check_structure(given.layout, taken.layout)
-    views = taken.tree.leaves
-    if not (taken.is_numpy and all(map(_is_writable, views))):
-        views = [_writable_view(taken, index) for index in range(len(views))]
-    _check_overlap(given, taken, views)
-    return taken, views
+    aliases = taken.tree.leaves
+    if not (taken.is_numpy and all(map(_is_writable, aliases))):
+        aliases = [_writable_alias(taken, index) for index in range(len(aliases))]
+    _check_overlap(given, taken, aliases)
+    return taken, aliases
 
 
 def _is_carried(dtype: DType) -> bool:
@@ -99,7 +99,7 @@ def _check_structure(result: Layout, out: Layout) -> None:
         raise error(f"{where} is {found.other}, but in the result it is {found.one}")
 
 
-def _writable_view(out: Leaves, index: int) -> NDArray:
+def _writable_alias(out: Leaves, index: int) -> NDArray:
     layout = out.layout
     try:
         return arrays.take_out(out.tree.leaves[index], layout.dtypes[index], layout.shapes[index])
@@ -107,21 +107,21 @@ def _writable_view(out: Leaves, index: int) -> NDArray:
         raise out.named(index, error) from None
 
 
-def _check_overlap(given: Leaves, out: Leaves, views: list[NDArray]) -> None:
+def _check_overlap(given: Leaves, out: Leaves, aliases: list[NDArray]) -> None:
     """A leaf of `out` may share memory only with the input at its own place."""
     if out.places is None and given.places is None and given is out:
         return
     written, first = out.layout.distinct, given.layout.first
     own = out.layout.matching(given.layout)
-    memory = [views[index] for index in written]
+    memory = [aliases[index] for index in written]
     places = out.places and [out.places[index] for index in written]
     read: list[int] = []
     if given is not out:
-        in_place = {first[own[i]] for i in written if views[i] is given.views[own[i]]}
+        in_place = {first[own[i]] for i in written if aliases[i] is given.aliases[own[i]]}
         for index in given.layout.distinct:
-            if index not in in_place and (view := given.views[index]) is not None:
+            if index not in in_place and (alias := given.aliases[index]) is not None:
                 read.append(index)
-                memory.append(view)
+                memory.append(alias)
         if read and (out.places or given.places):
             places = list(map(overlap.address_of, memory))
     position = {index: len(written) + number for number, index in enumerate(read)}

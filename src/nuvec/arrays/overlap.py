@@ -11,85 +11,89 @@ import numpy as np
 from nuvec.arrays.dtypes import NDArray
 
 _MAX_WORK = 100_000  # for NumPy's exact test, which is a search
-_FEW = 8  # So many views are compared in pairs, which costs nothing per element.
+_FEW = 8  # So many aliases are compared in pairs, which costs nothing per element.
 
-_Span = tuple[int, int, int]  # where the memory of a view starts and ends, and its index
+_Span = tuple[int, int, int]  # where the memory of an alias starts and ends, and its index
 
 
-def places_of(views: Sequence[NDArray | None], leaves: Sequence[object]) -> list[int] | None:
-    """The address of each, or for one with no view, its id. `None` if all own their memory."""
-    if all(view is not None and view.base is None for view in views):
+def places_of(aliases: Sequence[NDArray | None], leaves: Sequence[object]) -> list[int] | None:
+    """The address of each, or for one with no alias, its id. `None` if all own their memory."""
+    if all(alias is not None and alias.base is None for alias in aliases):
         return None
     return [
-        id(leaf) if view is None else address_of(view)
-        for view, leaf in zip(views, leaves, strict=True)
+        id(leaf) if alias is None else address_of(alias)
+        for alias, leaf in zip(aliases, leaves, strict=True)
     ]
 
 
-def address_of(view: NDArray) -> int:
+def address_of(alias: NDArray) -> int:
     try:  # This is three times as fast, where it works.
-        return ctypes.addressof(ctypes.c_char.from_buffer(view))  # type: ignore[arg-type]
+        return ctypes.addressof(ctypes.c_char.from_buffer(alias))  # type: ignore[arg-type]
     except (TypeError, ValueError):
-        return view.ctypes.data
+        return alias.ctypes.data
 
 
-def ties_of(views: Sequence[NDArray | None], places: list[int] | None) -> tuple[int, ...] | None:
+def ties_of(aliases: Sequence[NDArray | None], places: list[int] | None) -> tuple[int, ...] | None:
     """For each, the first that is the same array. `None` if all are distinct, as empty ones are."""
-    places = places or list(map(id, views))
+    places = places or list(map(id, aliases))
     if len(set(places)) == len(places):
         return None
     seen: dict[object, int] = {}
     ties = []
-    for index, (view, place) in enumerate(zip(views, places, strict=True)):
-        if view is None:
+    for index, (alias, place) in enumerate(zip(aliases, places, strict=True)):
+        if alias is None:
             ties.append(seen.setdefault(place, index))
         else:
-            key = place, view.dtype, view.shape, view.flags.c_contiguous or view.strides
-            ties.append(seen.setdefault(key, index) if view.size else index)
+            key = place, alias.dtype, alias.shape, alias.flags.c_contiguous or alias.strides
+            ties.append(seen.setdefault(key, index) if alias.size else index)
     return tuple(ties)
 
 
 def first_clash(
-    views: Sequence[NDArray], places: list[int] | None, own_inputs: Sequence[int | None]
+    aliases: Sequence[NDArray], places: list[int] | None, own_inputs: Sequence[int | None]
 ) -> tuple[int, int] | None:
-    """Two views that share memory but must not, the lower index first.
+    """Two aliases that share memory but must not, the lower index first.
 
     The first `len(own_inputs)` are written, and the rest are read. One that is written may share
-    memory only with the view that `own_inputs` gives for it.
+    memory only with the alias that `own_inputs` gives for it.
     """
-    if places is None and len(set(map(id, views))) == len(views):
+    if places is None and len(set(map(id, aliases))) == len(aliases):
         return None
-    places = places or list(map(address_of, views))
+    places = places or list(map(address_of, aliases))
     spans = [
-        (*_span(view, place), index)
-        for index, (view, place) in enumerate(zip(views, places, strict=True))
-        if view.size
+        (*_span(alias, place), index)
+        for index, (alias, place) in enumerate(zip(aliases, places, strict=True))
+        if alias.size
     ]
     for cluster in _clusters(spans):
-        for group in _clusters(_within_a_row(views, cluster)):
+        for group in _clusters(_within_a_row(aliases, cluster)):
             indices = sorted(index for _, _, index in group)
             if indices[0] >= len(own_inputs):
                 continue
-            search = _by_pairs(views, indices, own_inputs)
+            search = _by_pairs(aliases, indices, own_inputs)
             if len(indices) > _FEW:
                 with contextlib.suppress(MemoryError):  # They may lie in a map of a vast file.
-                    search = _by_marks(_shadows(views, places, indices), own_inputs)
+                    search = _by_marks(_shadows(aliases, places, indices), own_inputs)
             if found := next(search, None):
                 return found
     return None
 
 
-def _span(view: NDArray, place: int) -> tuple[int, int]:
-    if view.flags.forc:
-        return place, place + view.nbytes
-    steps = [(length - 1) * stride for length, stride in _axes(view)]
-    below = sum(step for step in steps if step < 0)
-    return place + below, place + sum(steps) - below + view.itemsize
+def _span(alias: NDArray, place: int) -> tuple[int, int]:
+    if alias.flags.forc:
+        return place, place + alias.nbytes
+    reaches = [(length - 1) * stride for length, stride in _axes(alias)]
+    below = sum(reach for reach in reaches if reach < 0)
+    return place + below, place + sum(reaches) - below + alias.itemsize
 
 
-def _axes(view: NDArray) -> list[tuple[int, int]]:
+def _axes(alias: NDArray) -> list[tuple[int, int]]:
     """The length and stride of each axis that leads to other memory."""
-    return [(n, step) for n, step in zip(view.shape, view.strides, strict=True) if n > 1 and step]
+    return [
+        (n, stride)
+        for n, stride in zip(alias.shape, alias.strides, strict=True)
+        if n > 1 and stride
+    ]
 
 
 def _clusters(spans: list[_Span]) -> Iterator[list[_Span]]:
@@ -106,25 +110,29 @@ def _clusters(spans: list[_Span]) -> Iterator[list[_Span]]:
         yield spans[first:]
 
 
-def _within_a_row(views: Sequence[NDArray], spans: list[_Span]) -> list[_Span]:
+def _within_a_row(aliases: Sequence[NDArray], spans: list[_Span]) -> list[_Span]:
     """The spans with all rows laid on one. That parts columns and tiles, however long."""
-    axes = [_axes(views[index]) for _, _, index in spans]
-    row = math.gcd(*(max((abs(step) for _, step in each), default=0) for each in axes))
+    axes = [_axes(aliases[index]) for _, _, index in spans]
+    row = math.gcd(*(max((abs(stride) for _, stride in each), default=0) for each in axes))
     folded = []
     for (start, _, index), each in zip(spans, axes, strict=True):
         offset = (start - spans[0][0]) % row if row else 0
-        width = sum((length - 1) * abs(step) for length, step in each if step % row)
-        if (end := offset + width + views[index].itemsize) > row:
+        width = sum((length - 1) * abs(stride) for length, stride in each if stride % row)
+        if (end := offset + width + aliases[index].itemsize) > row:
             return spans
         folded.append((offset, end, index))
     return folded
 
 
 def _by_pairs(
-    views: Sequence[NDArray], indices: list[int], own_inputs: Sequence[int | None]
+    aliases: Sequence[NDArray], indices: list[int], own_inputs: Sequence[int | None]
 ) -> Iterator[tuple[int, int]]:
     for one, other in itertools.combinations(indices, 2):
-        if one < len(own_inputs) and own_inputs[one] != other and _share(views[one], views[other]):
+        if (
+            one < len(own_inputs)
+            and own_inputs[one] != other
+            and _share(aliases[one], aliases[other])
+        ):
             yield one, other
 
 
@@ -136,20 +144,22 @@ def _share(one: NDArray, other: NDArray) -> bool:
         return True
 
 
-def _shadows(views: Sequence[NDArray], places: list[int], indices: list[int]) -> dict[int, NDArray]:
+def _shadows(
+    aliases: Sequence[NDArray], places: list[int], indices: list[int]
+) -> dict[int, NDArray]:
     """Views of one array of `False`, which share an element just where these share memory."""
-    starts, ends = zip(*(_span(views[index], places[index]) for index in indices), strict=True)
-    low, axes = min(starts), {index: _axes(views[index]) for index in indices}
+    starts, ends = zip(*(_span(aliases[index], places[index]) for index in indices), strict=True)
+    low, axes = min(starts), {index: _axes(aliases[index]) for index in indices}
     unit = math.gcd(
         *(start - low for start in starts),
-        *(views[index].itemsize for index in indices),
-        *(step for each in axes.values() for _, step in each),
+        *(aliases[index].itemsize for index in indices),
+        *(stride for each in axes.values() for _, stride in each),
     )
     marks = np.zeros((max(ends) - low) // unit, bool)
     shadows = {}
     for index, each in axes.items():
-        shape = [*(length for length, _ in each), views[index].itemsize // unit]
-        strides = [*(step // unit for _, step in each), 1]
+        shape = [*(length for length, _ in each), aliases[index].itemsize // unit]
+        strides = [*(stride // unit for _, stride in each), 1]
         shadows[index] = np.ndarray(shape, bool, marks, (places[index] - low) // unit, strides)
     return shadows
 

@@ -17,10 +17,10 @@ Piece: TypeAlias = NDArray | Input
 BYTE = np.dtype(np.uint8)
 
 
-def piece_of(x: object, view: NDArray | None) -> Piece:
-    """`view` is `arrays.view_of(x)`."""
-    if view is not None and view.dtype.isnative:
-        return view
+def piece_of(x: object, alias: NDArray | None) -> Piece:
+    """`alias` is `arrays.alias_of(x)`."""
+    if alias is not None and alias.dtype.isnative:
+        return alias
     given = arrays.take(x)
     return given if given.array is None else given.array
 

@@ -45,7 +45,7 @@ def encode(obj: object) -> bytes | NDArray | Input:
     if not found:
         return body
     head = np.frombuffer(_HEAD.pack(_HAS_ARRAYS, len(body)) + body, np.uint8)
-    pieces = [head, *(packing.piece_of(each, arrays.view_of(each)) for each in found)]
+    pieces = [head, *(packing.piece_of(each, arrays.alias_of(each)) for each in found)]
     offsets, end = [], 0
     for piece in pieces:
         offsets.append(_aligned(end))
@@ -75,14 +75,14 @@ def encode_body(obj: object, subject: str) -> tuple[bytes, list[Any]]:
 
 
 def decode(data: Any) -> Any:
-    """The inverse of `encode`. Its arrays are views of `data`.
+    """The inverse of `encode`. Its arrays lie in `data`.
 
     Raises `ProtocolError`, or `RecursionError` if the object is too deep for this thread's stack.
     """
-    view = memoryview(data)
-    if not view or view[0] != _HAS_ARRAYS:
-        return decode_body(view)
-    if len(view) < _HEAD.size or (end := _HEAD.size + _HEAD.unpack_from(view)[1]) > len(view):
+    memory = memoryview(data)
+    if not memory or memory[0] != _HAS_ARRAYS:
+        return decode_body(memory)
+    if len(memory) < _HEAD.size or (end := _HEAD.size + _HEAD.unpack_from(memory)[1]) > len(memory):
         raise ProtocolError("its body is cut short")
 
     def next_array(text: str) -> Any:
@@ -90,7 +90,7 @@ def decode(data: Any) -> Any:
         library, _, description = text.partition(" ")
         dtype, shape, size = calls.read_description(description)
         start = _aligned(end)
-        if (end := start + size) > len(view):
+        if (end := start + size) > len(memory):
             raise ProtocolError(f"too few bytes for {description}")
         array = np.ndarray(shape, dtype, data, start)
         try:
@@ -98,8 +98,8 @@ def decode(data: Any) -> Any:
         except (ImportError, TypeError):  # The library is missing here, or lacks the dtype.
             return array
 
-    obj = decode_body(view[_HEAD.size : end], next_array)
-    if end != len(view):
+    obj = decode_body(memory[_HEAD.size : end], next_array)
+    if end != len(memory):
         raise ProtocolError("it has bytes that belong to no array")
     return obj
 
@@ -154,7 +154,7 @@ def _to_extension(found: list[Any], value: complex | conversion.Boxed) -> Ext:
 
 
 def _from_extension(next_array: Callable[[str], Any], code: int, data: memoryview) -> Any:
-    whole = bytes(data)  # With msgspec 0.19, a slice of the view runs on past its end.
+    whole = bytes(data)  # With msgspec 0.19, a slice of `data` runs on past its end.
     if code != _EXTENSION:
         return Ext(code, whole)
     letter, rest = whole[:1], whole[1:]

@@ -16,10 +16,10 @@ from nuvec.config import thresholds
 def take(tensor: Any) -> Input:
     dtype, shape, _ = like(tensor)
     if not (tensor.is_conj() or tensor.is_neg()):
-        return from_numpy(_view(tensor, dtype, shape), TORCH)
+        return from_numpy(_alias(tensor, dtype, shape), TORCH)
 
     def resolved() -> NDArray:
-        return _view(tensor.resolve_conj().resolve_neg(), dtype, shape)
+        return _alias(tensor.resolve_conj().resolve_neg(), dtype, shape)
 
     if tensor.nbytes <= thresholds.COPY_BYTES:
         return from_numpy(resolved(), TORCH)
@@ -43,10 +43,10 @@ def like(tensor: Any) -> tuple[DType, tuple[int, ...], Kind]:
     return dtype_of(tensor.dtype), tuple(tensor.shape), TORCH
 
 
-def view_of(tensor: Any) -> NDArray | None:
+def alias_of(tensor: Any) -> NDArray | None:
     if tensor.is_conj() or tensor.is_neg():
         return None
-    return _view(tensor, dtype_of(tensor.dtype), tensor.shape)
+    return _alias(tensor, dtype_of(tensor.dtype), tensor.shape)
 
 
 def mark_written(tensor: Any) -> None:
@@ -55,14 +55,14 @@ def mark_written(tensor: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
-def writable_view(tensor: Any) -> NDArray:
+def writable_alias(tensor: Any) -> NDArray:
     dtype, shape, _ = like(tensor)
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(
             "out is a conjugated or negated view of another tensor. "
             "Pass out.resolve_conj().resolve_neg()."
         )
-    return _view(tensor, dtype, shape)
+    return _alias(tensor, dtype, shape)
 
 
 @functools.cache
@@ -87,13 +87,13 @@ class _Memory(ctypes.c_char * (1 << 48)):  # type: ignore[misc]
 def memory_of(
     tensor: Any, dtype: DType, shape: tuple[int, ...], strides: list[int] | None = None
 ) -> NDArray:
-    """A view that keeps the storage alive. `RuntimeError` if that is too small."""
+    """An alias that keeps the storage alive. `RuntimeError` if that is too small."""
     if 0 in shape:
         return np.empty(shape, dtype)
     storage, start, itemsize = tensor.untyped_storage(), tensor.data_ptr(), dtype.itemsize
     extent = tensor.nbytes
     if strides:
-        extent = itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        extent = itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     if not start or tensor.storage_offset() * itemsize + extent > storage.nbytes():
         raise RuntimeError("the tensor's storage has been freed, or is smaller than its shape")
     memory = _Memory.from_address(start)
@@ -101,13 +101,15 @@ def memory_of(
     return np.ndarray(shape, dtype, memory, 0, strides)
 
 
-def _view(tensor: Any, dtype: DType, shape: tuple[int, ...]) -> NDArray:
+def _alias(tensor: Any, dtype: DType, shape: tuple[int, ...]) -> NDArray:
     try:
         if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
             raise RuntimeError("its class handles its own operations")
         if tensor.is_contiguous():
             return memory_of(tensor, dtype, shape)
-        return memory_of(tensor, dtype, shape, [step * dtype.itemsize for step in tensor.stride()])
+        return memory_of(
+            tensor, dtype, shape, [stride * dtype.itemsize for stride in tensor.stride()]
+        )
     except RuntimeError as error:
         raise TypeError(
             f"this {type(tensor).__name__} has no memory of its own to read ({error}). "

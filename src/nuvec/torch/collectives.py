@@ -18,7 +18,7 @@ from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.torch.errors import left_out
 from nuvec.torch.tensors import Tensor, read, writable
-from nuvec.torch.work import Step
+from nuvec.torch.work import Part
 
 _NAMES = {
     "SUM": "sum",
@@ -48,7 +48,7 @@ class Output:
 # Reductions
 
 
-def all_reduce(group: nuvec.Group, tensor: Tensor, op: Any, timeout: float) -> Step:
+def all_reduce(group: nuvec.Group, tensor: Tensor, op: Any, timeout: float) -> Part:
     array, write_back = writable(tensor, True)
     name = _reduction(op.op.value, array.dtype)
     return group.all_reduce(array, name, array, timeout=timeout), write_back
@@ -56,7 +56,7 @@ def all_reduce(group: nuvec.Group, tensor: Tensor, op: Any, timeout: float) -> S
 
 def all_reduce_coalesced(
     group: nuvec.Group, tensors: Sequence[Tensor], op: Any, timeout: float
-) -> Step:
+) -> Part:
     if len(tensors) == 1:
         return all_reduce(group, tensors[0], op, timeout)
     _require(bool(tensors), "all_reduce_coalesced needs at least one tensor")
@@ -66,7 +66,7 @@ def all_reduce_coalesced(
     return group.all_reduce(joined, name, joined, timeout=timeout), partial(_cut, outputs)
 
 
-def reduce(group: nuvec.Group, tensor: Tensor, op: Any, root: int, timeout: float) -> Step:
+def reduce(group: nuvec.Group, tensor: Tensor, op: Any, root: int, timeout: float) -> Part:
     array, write_back = writable(tensor, True)
     name, is_root = _reduction(op.op.value, array.dtype), _rank(group, root) == group.rank
     return group.reduce(array, name, root, array, timeout=timeout), write_back if is_root else None
@@ -74,7 +74,7 @@ def reduce(group: nuvec.Group, tensor: Tensor, op: Any, root: int, timeout: floa
 
 def reduce_scatter(
     group: nuvec.Group, output: Tensor, inputs: Sequence[Tensor], op: Any, timeout: float
-) -> Step:
+) -> Part:
     out, write_back = writable(output)
     parts = _one_per_rank(group, [read(tensor) for tensor in inputs], out.dtype)
     _same_length(parts[group.rank], out)
@@ -85,7 +85,7 @@ def reduce_scatter(
 
 def reduce_scatter_single(
     group: nuvec.Group, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any, timeout: float
-) -> list[Step]:
+) -> list[Part]:
     checked = []
     for output, tensor in _pairs(outputs, inputs):
         (out, write_back), x = writable(output), read(tensor)
@@ -113,7 +113,7 @@ def _reduction(number: int, dtype: DType) -> Any:
 # Collectives that only move data
 
 
-def broadcast(group: nuvec.Group, tensor: Tensor, root: int, timeout: float) -> Step:
+def broadcast(group: nuvec.Group, tensor: Tensor, root: int, timeout: float) -> Part:
     is_root = _rank(group, root) == group.rank
     array, write_back = writable(tensor, is_root)
     return group.broadcast(array, root, out=array, timeout=timeout), None if is_root else write_back
@@ -121,7 +121,7 @@ def broadcast(group: nuvec.Group, tensor: Tensor, root: int, timeout: float) -> 
 
 def all_gather(
     group: nuvec.Group, outputs: Sequence[Tensor], tensor: Tensor, timeout: float
-) -> Step:
+) -> Part:
     x, targets = read(tensor), [Output(output) for output in outputs]
     arrays = _one_per_rank(group, [target.array for target in targets], x.dtype)
     _same_length(x, arrays[group.rank])
@@ -130,7 +130,7 @@ def all_gather(
 
 def all_gather_single(
     group: nuvec.Group, outputs: Sequence[Tensor], inputs: Sequence[Tensor], timeout: float
-) -> list[Step]:
+) -> list[Part]:
     checked = []
     for output, tensor in _pairs(outputs, inputs):
         (out, write_back), x = writable(output), read(tensor)
@@ -145,7 +145,7 @@ def all_gather_coalesced(
     outputs: Sequence[Sequence[Tensor]],
     inputs: Sequence[Tensor],
     timeout: float,
-) -> Step:
+) -> Part:
     """`outputs[rank][i]` gets that rank's `inputs[i]`."""
     _require(bool(inputs), "all_gather_coalesced needs at least one tensor")
     _require(len(outputs) == group.size, f"expected {group.size} lists, not {len(outputs)}")
@@ -159,7 +159,7 @@ def all_gather_coalesced(
 
 def gather(
     group: nuvec.Group, outputs: Sequence[Tensor], tensor: Tensor, root: int, timeout: float
-) -> Step:
+) -> Part:
     x, store = read(tensor), None
     if _rank(group, root) == group.rank:
         targets = [Output(output) for output in outputs]
@@ -170,7 +170,7 @@ def gather(
 
 def scatter(
     group: nuvec.Group, output: Tensor, inputs: Sequence[Tensor], root: int, timeout: float
-) -> Step:
+) -> Part:
     target, parts = Output(output), None
     if _rank(group, root) == group.rank:
         parts = _one_per_rank(group, [read(tensor) for tensor in inputs], target.array.dtype)
@@ -185,7 +185,7 @@ def scatter(
 
 def all_to_all(
     group: nuvec.Group, outputs: Sequence[Tensor], inputs: Sequence[Tensor], timeout: float
-) -> Step:
+) -> Part:
     targets, parts = [Output(output) for output in outputs], [read(tensor) for tensor in inputs]
     for arrays in (parts, [target.array for target in targets]):
         _one_per_rank(group, arrays, parts[0].dtype if parts else None)
@@ -199,7 +199,7 @@ def all_to_all_single(
     output_rows: Sequence[int],
     input_rows: Sequence[int],
     timeout: float,
-) -> Step:
+) -> Part:
     """Always as a list, since one rank may give the sizes that another leaves out."""
     (out, write_back), x = writable(output), read(tensor)
     _of_one_dtype([out, x])
@@ -231,11 +231,11 @@ def _shares(
 # Point to point. Tag 0 goes untagged, which costs less.
 
 
-def send(group: nuvec.Group, tensor: Tensor, dst: int, tag: int, timeout: float) -> Step:
+def send(group: nuvec.Group, tensor: Tensor, dst: int, tag: int, timeout: float) -> Part:
     return group.send(read(tensor), _peer(group, dst), tag=_tag(tag), timeout=timeout), None
 
 
-def recv(group: nuvec.Group, tensor: Tensor, src: int | None, tag: int) -> Step:
+def recv(group: nuvec.Group, tensor: Tensor, src: int | None, tag: int) -> Part:
     """From any rank if `src` is `None`. Storing the result gives the sender."""
     target = Output(tensor, keep=True)
 

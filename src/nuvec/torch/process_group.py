@@ -20,7 +20,7 @@ from nuvec.torch.errors import left_out, translated
 from nuvec.torch.forming import Formed, form
 from nuvec.torch.progress import Progress, join_all
 from nuvec.torch.tensors import Tensor
-from nuvec.torch.work import Finished, Step, Work
+from nuvec.torch.work import Finished, Part, Work
 
 Tensors: TypeAlias = Sequence[Tensor]
 
@@ -56,20 +56,20 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if type(opts) is not c10d.AllreduceOptions:
             opts = _options(c10d.AllreduceOptions, opts, "reduceOp")
         tensor = _only(tensors)
-        step = collectives.all_reduce(self._group, tensor, opts.reduceOp, self._seconds(opts))
-        return self._work([step], [tensor], opts)
+        part = collectives.all_reduce(self._group, tensor, opts.reduceOp, self._seconds(opts))
+        return self._work([part], [tensor], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Finished:
         opts = _options(c10d.AllreduceCoalescedOptions, opts)
         seconds = self._seconds(opts)
-        step = collectives.all_reduce_coalesced(self._group, tensors, opts.reduceOp, seconds)
-        return self._work([step], tensors, opts)
+        part = collectives.all_reduce_coalesced(self._group, tensors, opts.reduceOp, seconds)
+        return self._work([part], tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Finished:
         opts, tensor = _options(c10d.ReduceOptions, opts, "rootRank"), _only(tensors)
         seconds = self._seconds(opts)
-        step = collectives.reduce(self._group, tensor, opts.reduceOp, opts.rootRank, seconds)
-        return self._work([step], [tensor], opts)
+        part = collectives.reduce(self._group, tensor, opts.reduceOp, opts.rootRank, seconds)
+        return self._work([part], [tensor], opts)
 
     def reduce_scatter(
         self, output_tensors: Tensors, input_tensors: Sequence[Tensors], opts: Any = None
@@ -77,8 +77,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts = _options(c10d.ReduceScatterOptions, opts, "reduceOp")
         output, inputs = _only(output_tensors), _only_list(input_tensors)
         seconds = self._seconds(opts)
-        step = collectives.reduce_scatter(self._group, output, inputs, opts.reduceOp, seconds)
-        return self._work([step], [output], opts)
+        part = collectives.reduce_scatter(self._group, output, inputs, opts.reduceOp, seconds)
+        return self._work([part], [output], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Finished:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -88,31 +88,31 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Finished:
         opts = _options(c10d.ReduceScatterOptions, opts)
         op, seconds = opts.reduceOp, self._seconds(opts)
-        steps = collectives.reduce_scatter_single(self._group, outputs, inputs, op, seconds)
-        return self._work(steps, outputs, opts)
+        parts = collectives.reduce_scatter_single(self._group, outputs, inputs, op, seconds)
+        return self._work(parts, outputs, opts)
 
     # Collectives that only move data
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Finished:
         opts, tensor = _options(c10d.BroadcastOptions, opts, "rootRank"), _only(tensors)
-        step = collectives.broadcast(self._group, tensor, opts.rootRank, self._seconds(opts))
-        return self._work([step], [tensor], opts)
+        part = collectives.broadcast(self._group, tensor, opts.rootRank, self._seconds(opts))
+        return self._work([part], [tensor], opts)
 
     def allgather(
         self, output_tensors: Sequence[Tensors], input_tensors: Tensors, opts: Any = None
     ) -> Finished:
         opts = _options(c10d.AllgatherOptions, opts)
         outputs, tensor = _only_list(output_tensors), _only(input_tensors)
-        step = collectives.all_gather(self._group, outputs, tensor, self._seconds(opts))
-        return self._work([step], outputs, opts)
+        part = collectives.all_gather(self._group, outputs, tensor, self._seconds(opts))
+        return self._work([part], outputs, opts)
 
     def allgather_coalesced(
         self, output_lists: Sequence[Tensors], input_list: Tensors, opts: Any = None
     ) -> Finished:
         opts = _options(c10d.AllgatherOptions, opts)
         seconds = self._seconds(opts)
-        step = collectives.all_gather_coalesced(self._group, output_lists, input_list, seconds)
-        return self._work([step], [tensor for each in output_lists for tensor in each], opts)
+        part = collectives.all_gather_coalesced(self._group, output_lists, input_list, seconds)
+        return self._work([part], [tensor for each in output_lists for tensor in each], opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Finished:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -121,32 +121,32 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Finished:
         opts = _options(c10d.AllgatherOptions, opts)
-        steps = collectives.all_gather_single(self._group, outputs, inputs, self._seconds(opts))
-        return self._work(steps, outputs, opts)
+        parts = collectives.all_gather_single(self._group, outputs, inputs, self._seconds(opts))
+        return self._work(parts, outputs, opts)
 
     def gather(
         self, output_tensors: Sequence[Tensors], input_tensors: Tensors, opts: Any = None
     ) -> Finished:
         opts = _options(c10d.GatherOptions, opts, "rootRank")
         outputs, tensor = _only_list(output_tensors), _only(input_tensors)
-        step = collectives.gather(self._group, outputs, tensor, opts.rootRank, self._seconds(opts))
-        return self._work([step], outputs, opts)
+        part = collectives.gather(self._group, outputs, tensor, opts.rootRank, self._seconds(opts))
+        return self._work([part], outputs, opts)
 
     def scatter(
         self, output_tensors: Tensors, input_tensors: Sequence[Tensors], opts: Any = None
     ) -> Finished:
         opts = _options(c10d.ScatterOptions, opts, "rootRank")
         output, inputs = _only(output_tensors), _only_list(input_tensors)
-        step = collectives.scatter(self._group, output, inputs, opts.rootRank, self._seconds(opts))
-        return self._work([step], [output], opts)
+        part = collectives.scatter(self._group, output, inputs, opts.rootRank, self._seconds(opts))
+        return self._work([part], [output], opts)
 
     def alltoall(
         self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None
     ) -> Finished:
         opts = _options(c10d.AllToAllOptions, opts)
         seconds = self._seconds(opts)
-        step = collectives.all_to_all(self._group, output_tensors, input_tensors, seconds)
-        return self._work([step], output_tensors, opts)
+        part = collectives.all_to_all(self._group, output_tensors, input_tensors, seconds)
+        return self._work([part], output_tensors, opts)
 
     def all_to_all_single(
         self,
@@ -157,10 +157,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts: Any = None,
     ) -> Finished:
         opts = _options(c10d.AllToAllOptions, opts)
-        step = collectives.all_to_all_single(
+        part = collectives.all_to_all_single(
             self._group, output, input, output_split_sizes, input_split_sizes, self._seconds(opts)
         )
-        return self._work([step], [output], opts)
+        return self._work([part], [output], opts)
 
     def barrier(self, opts: Any = None) -> Finished:
         """As under gloo, it also waits for the collectives that were started before it."""
@@ -178,12 +178,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # Point to point
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Finished:
-        step = collectives.send(self._group, _only(tensors), dstRank, tag, self._timeout)
-        return self._in_flight("send", [step], tensors)
+        part = collectives.send(self._group, _only(tensors), dstRank, tag, self._timeout)
+        return self._in_flight("send", [part], tensors)
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> Finished:
-        step = collectives.recv(self._group, _only(tensors), srcRank, tag)
-        return self._in_flight("receive", [step], tensors, self._timeout)
+        part = collectives.recv(self._group, _only(tensors), srcRank, tag)
+        return self._in_flight("receive", [part], tensors, self._timeout)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Finished:
         return self.recv(tensors, None, tag)
@@ -251,16 +251,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         timeout = opts.timeout
         return self._timeout if timeout == _UNSET else timeout.total_seconds()
 
-    def _work(self, steps: list[Step], outputs: Tensors, opts: Any) -> Finished:
-        if opts.asyncOp and steps:
-            return self._in_flight("collective", steps, outputs)
-        work.run(steps)
+    def _work(self, parts: list[Part], outputs: Tensors, opts: Any) -> Finished:
+        if opts.asyncOp and parts:
+            return self._in_flight("collective", parts, outputs)
+        work.run(parts)
         return Finished(list(outputs))
 
     def _in_flight(
-        self, kind: str, steps: list[Step], outputs: Tensors, patience: float = math.inf
+        self, kind: str, parts: list[Part], outputs: Tensors, patience: float = math.inf
     ) -> Finished:
-        started = self._progress.add(kind, steps, list(outputs), patience)
+        started = self._progress.add(kind, parts, list(outputs), patience)
         ctrl_c.undo_with(Work.interrupt, started)
         if c10d._allow_inflight_collective_as_graph_input():
             for tensor in outputs:  # A compiled graph waits by the tensor, and has no handle.

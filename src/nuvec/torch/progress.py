@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from nuvec.net import service
 from nuvec.torch.tensors import Tensor
-from nuvec.torch.work import Step, Work
+from nuvec.torch.work import Part, Work
 
 # How long the caller has to wait for a call itself, before the background takes it over. Handing
 # every call over at once would cost two thread switches, which is more than a small call takes.
@@ -69,9 +69,9 @@ class Progress:
         self._will_sweep = False
 
     def add(
-        self, kind: str, steps: list[Step], outputs: list[Tensor], patience: float = math.inf
+        self, kind: str, parts: list[Part], outputs: list[Tensor], patience: float = math.inf
     ) -> Work:
-        work = Work(steps, outputs, self._threads.submit, self._forget, patience)
+        work = Work(parts, outputs, self._threads.submit, self._forget, patience)
         self._works[work] = kind
         if not self._will_sweep:
             self._will_sweep = True

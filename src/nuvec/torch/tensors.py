@@ -36,11 +36,11 @@ def writable(tensor: Tensor, keep: bool = False) -> tuple[NDArray, Callable[[Any
     if tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_quantized:
         raise left_out("sparse, nested or quantized tensors, only dense ones")
     if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        return _view(tensor), None
+        return _alias(tensor), None
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     if keep:
         _copy(copy, tensor)
-    return _view(copy), lambda _: _copy(tensor, copy)
+    return _alias(copy), lambda _: _copy(tensor, copy)
 
 
 def _copy(target: Tensor, source: Tensor) -> None:
@@ -64,7 +64,7 @@ def _unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _view(tensor: Tensor) -> NDArray:
+def _alias(tensor: Tensor) -> NDArray:
     try:
         dtype = dtype_of(tensor.dtype)
     except TypeError:

@@ -29,18 +29,18 @@ from nuvec.torch.errors import left_out, translated
 from nuvec.torch.tensors import Tensor
 
 # A call of nuvec's, and what puts its result into torch's tensors.
-Step: TypeAlias = tuple[Started[Any], Callable[[Any], Any] | None]
+Part: TypeAlias = tuple[Started[Any], Callable[[Any], Any] | None]
 
 
-def run(steps: list[Step]) -> Any:
+def run(parts: list[Part]) -> Any:
     """Wait for all of them. Gives what the last one's function does."""
     value = None
     try:
-        for call, store in steps:
+        for call, store in parts:
             result = nuvec.wait(call)
             value = store(result) if store else None
     except BaseException as error:
-        for call, _ in steps:
+        for call, _ in parts:
             call.close()
         if isinstance(error, nuvec.NuvecError):
             raise translated(error) from error
@@ -86,7 +86,7 @@ class Finished(dist.Work):  # type: ignore[misc]
 class Work(Finished):
     def __init__(
         self,
-        steps: list[Step],
+        parts: list[Part],
         outputs: list[Tensor],
         submit: Callable[[Callable[[], None]], None],
         on_end: Callable[["Work"], object],
@@ -100,9 +100,9 @@ class Work(Finished):
         super().__init__(outputs)
         self._submit, self._on_end, self._patience = submit, on_end, patience
         self._lock = threading.Lock()  # owns the next six
-        self._steps = steps  # empty once someone has begun to end it
+        self._parts = parts  # empty once someone has begun to end it
         self._is_driven = False
-        self._waitables = [waitable_of(call) for call, _ in steps]  # until a wait has returned
+        self._waitables = [waitable_of(call) for call, _ in parts]  # until a wait has returned
         self._waker: Waker | None = None  # while the background drives
         self._promise: Any = None
         self._has_outcome = False
@@ -165,8 +165,8 @@ class Work(Finished):
         """Wait for the end, good or bad. Returns whether it came in time."""
         if self._has_ended or self._ending_thread == threading.get_ident():
             return True
-        if steps := self._claim():
-            return self._drive(steps, seconds)
+        if parts := self._claim():
+            return self._drive(parts, seconds)
         ctrl_c.sleep(self._wait_for_driver, time.monotonic() + seconds)
         return self._has_ended
 
@@ -183,8 +183,8 @@ class Work(Finished):
 
     def cancel(self, error: Exception) -> None:
         """End it now, unless its end has begun. The background must be its driver."""
-        if steps := self._take_steps():
-            for call, _ in steps:
+        if parts := self._take_parts():
+            for call, _ in parts:
                 call.close()
             self._end(error)
 
@@ -204,17 +204,17 @@ class Work(Finished):
             self._unended.release()
         return self._has_ended
 
-    def _claim(self) -> list[Step] | None:
+    def _claim(self) -> list[Part] | None:
         with self._lock:
             was_driven, self._is_driven = self._is_driven, True
-            return None if was_driven else self._steps
+            return None if was_driven else self._parts
 
-    def _drive(self, steps: list[Step], seconds: float) -> bool:
+    def _drive(self, parts: list[Part], seconds: float) -> bool:
         deadline, is_ready = time.monotonic() + seconds, False
         try:
             is_ready = all(
                 waitable.poll() or block_for(waitable.arm, deadline - time.monotonic())
-                for waitable in (waitable_of(call) for call, _ in steps)
+                for waitable in (waitable_of(call) for call, _ in parts)
             )
         finally:
             if not is_ready:  # after Ctrl-C too
@@ -225,26 +225,26 @@ class Work(Finished):
 
     def _watch(self) -> None:
         with self._lock:
-            if not self._steps:
+            if not self._parts:
                 return
             waker = self._waker = on_service_loop(self._watch)
-            if not all(waitable_of(call).arm(waker) for call, _ in self._steps):
+            if not all(waitable_of(call).arm(waker) for call, _ in self._parts):
                 return
             waker.cancel()
         self._submit(self._finish)
 
-    def _take_steps(self) -> list[Step]:
+    def _take_parts(self) -> list[Part]:
         with self._lock:
-            steps, self._steps = self._steps, []
+            parts, self._parts = self._parts, []
             if self._waker:
                 self._waker.cancel()
-            return steps
+            return parts
 
     def _finish(self) -> None:
-        if not (steps := self._take_steps()):
+        if not (parts := self._take_parts()):
             return
         try:
-            self._source = run(steps)
+            self._source = run(parts)
         except Exception as error:
             self._end(error)
         except BaseException:
