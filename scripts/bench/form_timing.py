@@ -23,6 +23,9 @@ _batches = itertools.count()
 async def run(adapter: Adapter, name: str, batches: int) -> tuple[list[float], int]:
     """The mean seconds of a call in each batch, and the number of wrong results."""
     form, group = FORMS[name], adapter.group
+    # Freeing this has glibc keep more. A batch's results would otherwise fault in fresh pages, in
+    # some runs and not in others, which takes as long as the plain call.
+    np.empty(4096 * KIB, np.uint8)
     if form.place == "service":
         serve = _in_a_handler if adapter.is_async else _in_a_step
         return await serve(adapter, form, batches)

@@ -11,7 +11,7 @@ leaves fit in one bucket, the bucket is the only transfer.
 """
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -101,11 +101,12 @@ def prepare_reduction(
         targets = _allocate_large(scope, tree)
     # A tree with no array still needs a part, in which to show its digest.
     alone = _prepare_parts(prepare, given, targets, bool(fill_out)) or [_prepare_nothing(prepare)]
-    plan = _of_a_tree(scope.plans.get(_manifests), alone[0].signature, tree)
+    like, exchange = alone[0].signature, scope.plans.get(_manifests)
+    plan = CachedPlan(like.name, _call_of(like.call, tree.outline), exchange.compiled)
     first = Transfer(plan, None, None, tree.size, None, tree.manifest)
     explain, suffix = cache(partial(_explain, first)), f" in tree {tree.digest}".encode()
     further = [FurtherPart(each, suffix, explain) for each in alone]
-    return Parts(first, further, fill_out or partial(_as_new_tree, given), bool(fill_out))
+    return Parts(first, further, fill_out or partial(_new_tree, given), bool(fill_out))
 
 
 def _prepare_only_bucket(
@@ -113,26 +114,24 @@ def _prepare_only_bucket(
 ) -> Transfer:
     try:
         pieces = given.pieces(bucket.leaves)
-        transfer = prepare(_joined(bucket, pieces, packing.is_quick(pieces, bucket.size)), None)
+        now = packing.is_quick(pieces, bucket.size)
+        transfer = prepare(packing.joined(pieces, bucket.dtypes[0], bucket.size, now), None)
     except (TypeError, ValueError) as error:
         raise given.named(bucket.leaves[0], error) from None
-    transfer.signature = _of_a_tree(transfer.signature, transfer.signature, given.layout)
+    plan = transfer.signature
+    call = _call_of(plan.call, given.layout.outline)
+    transfer.signature = CachedPlan(plan.name, call, plan.compiled)
     if fill_out:
         transfer.then, transfer.fills_out = lambda data: fill_out([data]), True
-    else:
-        transfer.make_result = lambda ended: _new_tree(given, [ended.target])
+    elif transfer.target is not None:
+        transfer.make_result = partial(_from_bucket, given, bucket)
     return transfer
 
 
-def _of_a_tree(plan: CachedPlan, of_a_part: CachedPlan, tree: Layout) -> CachedPlan:
-    """`plan`, under the call that a part makes, with the tree in place of its dtype and shape."""
-    call = of_a_part.call.partition(b"[")[0].rpartition(b" ")[0]
-    return CachedPlan(of_a_part.name, b"%b of a tree\n%b" % (call, tree.outline), plan.compiled)
-
-
-def _joined(bucket: Part, pieces: list[packing.Piece], now: bool) -> packing.Piece:
-    dtype = bucket.dtypes[0]
-    return packing.joined(pieces, dtype, bucket.size // dtype.itemsize, now)
+@lru_cache(maxsize=64)
+def _call_of(of_a_part: bytes, outline: bytes) -> bytes:
+    """The call that a part makes, with the tree in place of its dtype and shape."""
+    return b"%b of a tree\n%b" % (of_a_part.partition(b"[")[0].rpartition(b" ")[0], outline)
 
 
 def _allocate_large(scope: Scope, tree: Layout) -> dict[int, NDArray]:
@@ -165,7 +164,7 @@ def _prepare_parts(
             if part.is_packed:
                 now = packing.is_quick(pieces, part.size, budget)
                 budget -= part.size * now
-                piece = _joined(part, pieces, now)
+                piece = packing.joined(pieces, part.dtypes[0], part.size, now)
                 transfers.append(prepare(piece, piece if now else None))
             else:
                 transfers.append(prepare(_as_numpy(pieces[0]), targets[leaf] if targets else None))
@@ -211,12 +210,12 @@ def _explain(first: Transfer) -> dict[int, str]:
     return sides_of(calls.shown(first.signature.call), layouts, 0)
 
 
-def _as_new_tree(given: Leaves, reduced: list[Any]) -> Generator[Any, Any, Any]:
+def _from_bucket(given: Leaves, bucket: Part, transfer: Transfer) -> Any:
+    return given.like([*bucket.aliases(transfer.target)], given.layout.places_in_bucket)
+
+
+def _new_tree(given: Leaves, reduced: list[Any]) -> Generator[Any, Any, Any]:
     yield from ()
-    return _new_tree(given, reduced)
-
-
-def _new_tree(given: Leaves, reduced: list[Any]) -> Any:
     if reduced[0] is None:  # This is not the root of a `reduce`.
         return None
     values: dict[int, NDArray] = {}

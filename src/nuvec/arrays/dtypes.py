@@ -139,6 +139,11 @@ def name_of(dtype: DType) -> str:
     return name
 
 
+def are_named(dtypes: tuple[DType, ...]) -> bool:
+    """Whether `name_of` is known to take them all."""
+    return _NAMES.keys() >= set(dtypes)
+
+
 def named(name: str) -> DType:
     """The inverse of `name_of`; `ValueError` for a name that this install does not know."""
     if name not in _BY_NAME:

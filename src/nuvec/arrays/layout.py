@@ -88,6 +88,11 @@ class Layout:
         return self.parts[0] if is_one and outlines.is_complete(self.outline) else None
 
     @functools.cached_property
+    def places_in_bucket(self) -> list[int]:
+        """For each leaf, its place among those of the only bucket."""
+        return list(map(self.parts[0].leaves.index, self.first))
+
+    @functools.cached_property
     def parts(self) -> list[Part]:
         """For a reduction: each large leaf alone, and the small ones of each dtype in buckets."""
         parts: list[Part] = []

@@ -1,14 +1,14 @@
 """A tree as an input to a call, and as its `out`. Both raise `TypeError` or `ValueError`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from nuvec import arrays
-from nuvec.arrays import NUMPY, Kind, dtypes, overlap, packing
-from nuvec.arrays.dtypes import DType, NDArray
+from nuvec.arrays import Kind, dtypes, overlap, packing
+from nuvec.arrays.dtypes import NDArray
 from nuvec.arrays.layout import Layout, layout_of
 from nuvec.arrays.outlines import first_difference, text_of
 from nuvec.arrays.packing import Piece
@@ -22,32 +22,32 @@ class Leaves:
 
     __slots__ = ("aliases", "is_numpy", "kinds", "layout", "name", "places", "root", "tree")
 
+    kinds: Sequence[Kind]  # unless `is_numpy`
+
     def __init__(self, root: object, name: str, with_ties: bool = True) -> None:
-        self.root, self.name, self.tree = root, name, Tree(root, name)
-        leaves = self.tree.leaves
-        self.kinds: Sequence[Kind] = [NUMPY] * len(leaves)
+        tree = Tree(root, name)
+        self.root, self.name, self.tree, leaves = root, name, tree, tree.leaves
         self.aliases: Sequence[NDArray | None] = leaves
         # Whether all are plain NumPy arrays in native order, which need no work one by one.
-        self.is_numpy = {np.ndarray}.issuperset(map(type, leaves))
-        if self.is_numpy:
+        self.is_numpy = is_numpy = not tree.has_other_arrays
+        if is_numpy:
             elements, shapes = tuple(map(_dtype, leaves)), tuple(map(_shape, leaves))
-            self.is_numpy = all(map(_is_carried, set(elements)))
-        if not self.is_numpy:
+            self.is_numpy = is_numpy = dtypes.are_named(elements)
+        if not is_numpy:
             described = map(self._describe, range(len(leaves)))
             elements, shapes, self.kinds, self.aliases = zip(*described, strict=True)
         self.places = overlap.places_of(self.aliases, leaves) if with_ties else None
         ties = overlap.ties_of(self.aliases, self.places) if with_ties else None
-        nodes, key_forms = tuple(self.tree.nodes), self.tree.key_forms()
-        self.layout: Layout = layout_of(nodes, key_forms, elements, shapes, ties)
+        self.layout: Layout = layout_of(tuple(tree.nodes), tree.key_forms(), elements, shapes, ties)
 
     def pieces(self, indices: Iterable[int]) -> list[Piece]:
         """What to read those leaves from."""
         leaves = self.tree.leaves
         if self.is_numpy:
-            return [leaves[index] for index in indices]
+            return list(map(leaves.__getitem__, indices))
         return [packing.piece_of(leaves[index], self.aliases[index]) for index in indices]
 
-    def like(self, values: dict[int, NDArray], first: Sequence[int]) -> Any:
+    def like(self, values: Mapping[int, NDArray] | Sequence[NDArray], first: Sequence[int]) -> Any:
         """A tree like this one. Leaves with the same item in `first` get the same array."""
         if self.is_numpy:
             return self.tree.like(map(values.__getitem__, first))
@@ -80,13 +80,6 @@ def take_out(out: object, given: Leaves) -> tuple[Leaves, list[NDArray]]:
         aliases = [_writable_alias(taken, index) for index in range(len(aliases))]
     _check_overlap(given, taken, aliases)
     return taken, aliases
-
-
-def _is_carried(dtype: DType) -> bool:
-    try:
-        return bool(dtypes.name_of(dtype))
-    except TypeError:
-        return False
 
 
 def _check_structure(result: Layout, out: Layout) -> None:

@@ -18,7 +18,10 @@ _Span = tuple[int, int, int]  # where the memory of an alias starts and ends, an
 
 def places_of(aliases: Sequence[NDArray | None], leaves: Sequence[object]) -> list[int] | None:
     """The address of each, or for one with no alias, its id. `None` if all own their memory."""
-    if all(alias is not None and alias.base is None for alias in aliases):
+    for alias in aliases:
+        if alias is None or alias.base is not None:
+            break
+    else:
         return None
     return [
         id(leaf) if alias is None else address_of(alias)
@@ -35,9 +38,9 @@ def address_of(alias: NDArray) -> int:
 
 def ties_of(aliases: Sequence[NDArray | None], places: list[int] | None) -> tuple[int, ...] | None:
     """For each, the first that is the same array. `None` if all are distinct, as empty ones are."""
-    places = places or list(map(id, aliases))
-    if len(set(places)) == len(places):
+    if len(set(places or map(id, aliases))) == len(aliases):
         return None
+    places = places or list(map(id, aliases))
     seen: dict[object, int] = {}
     ties = []
     for index, (alias, place) in enumerate(zip(aliases, places, strict=True)):

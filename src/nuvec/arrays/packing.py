@@ -1,6 +1,7 @@
 """Copies many arrays into one buffer, at once if that is quick, and otherwise in a worker."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -30,17 +31,20 @@ def is_quick(pieces: Sequence[Piece], size: int, budget: int = thresholds.PACK_B
     return size <= budget and Input not in map(type, pieces)
 
 
-def joined(pieces: Sequence[Piece], dtype: DType, count: int, now: bool) -> Piece:
-    """The `count` elements of pieces of one dtype, end to end."""
+def joined(pieces: Sequence[Piece], dtype: DType, size: int, now: bool) -> Piece:
+    """The `size` bytes of pieces of one dtype, end to end."""
+    if now:
+        return _join(pieces, dtype)
+    shape = (size // dtype.itemsize,)
+    return Input(dtype, shape, NUMPY, None, partial(_join, pieces, dtype), borrows=True)
 
-    def produce() -> NDArray:
-        try:
-            data = bytearray().join(pieces)  # type: ignore[arg-type]
-        except TypeError:  # Not all of them are contiguous arrays.
-            data = bytearray().join([packed(_array_of(piece)) for piece in pieces])  # type: ignore[misc]
-        return np.frombuffer(data, dtype)
 
-    return produce() if now else Input(dtype, (count,), NUMPY, None, produce, borrows=True)
+def _join(pieces: Sequence[Piece], dtype: DType) -> NDArray:
+    try:
+        data = bytearray().join(pieces)  # type: ignore[arg-type]
+    except TypeError:  # Not all of them are contiguous arrays.
+        data = bytearray().join([packed(_array_of(piece)) for piece in pieces])  # type: ignore[misc]
+    return np.frombuffer(data, dtype)
 
 
 def placed(

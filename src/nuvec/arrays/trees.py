@@ -25,7 +25,8 @@ Node: TypeAlias = tuple[type, int, tuple[Any, ...], tuple[Any, ...]] | str | Non
 class Tree:
     """A snapshot of a tree, whose containers may change once the call has been made."""
 
-    __slots__ = ("_keys", "_name", "_open", "_prototypes", "_uncounted", "leaves", "nodes")
+    has_other_arrays = False  # than plain NumPy ones
+    _uncounted = 1 << 14  # past so many nodes, all are counted before the walk goes on
 
     def __init__(self, root: object, name: str) -> None:
         """Raises `TypeError` or `ValueError`, in which the tree is called `name`."""
@@ -34,7 +35,6 @@ class Tree:
         self._prototypes: list[Any] = []  # one for each container of a subclass of dict or list
         self._keys: list[tuple[Any, ...]] = []  # of each dict that has one that is not simple
         self._name = name
-        self._uncounted = 1 << 14  # past so many nodes, all are counted before the walk goes on
         self._open: dict[int, Any] = {}  # by id, the containers that the walk is inside
         self._add(root)
 
@@ -44,7 +44,8 @@ class Tree:
 
     def like(self, leaves: Iterable[Any]) -> Any:
         """A tree with the same containers, and these in place of its arrays. Works once."""
-        return build(self.nodes, leaves, self._prototypes)
+        nodes = iter(self.nodes)
+        return _build(next(nodes), nodes, iter(leaves), iter(self._prototypes))
 
     def path_of(self, leaf: int) -> str:
         """Where an array is, as `['a'][0]`."""
@@ -83,6 +84,7 @@ class Tree:
             elif isinstance(child, CONTAINERS):
                 self._add(child)
             elif arrays.is_array(child):
+                self.has_other_arrays = True
                 nodes.append(ARRAY)
                 leaves.append(child)
             else:
@@ -101,9 +103,9 @@ class Tree:
         return path
 
 
-def build(nodes: Sequence[Node], leaves: Iterable[Any], prototypes: Iterable[Any] = ()) -> Any:
+def build(nodes: Sequence[Node], leaves: Iterable[Any]) -> Any:
     rest = iter(nodes)
-    return _build(next(rest), rest, iter(leaves), iter(prototypes))
+    return _build(next(rest), rest, iter(leaves), iter(()))
 
 
 def _is_too_large(root: Any) -> bool:
@@ -142,7 +144,7 @@ def _build(node: Any, nodes: Iterator[Node], leaves: Iterator[Any], spare: Itera
     if kind is list:
         return items
     if kind is dict:
-        return dict(zip(keys, items, strict=True))
+        return dict(zip(keys, items))  # noqa: B905  `strict=` costs as much as the rest.
     if issubclass(kind, tuple):
         try:
             return tuple.__new__(kind, items)  # whatever its own constructor takes
