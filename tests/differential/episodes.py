@@ -133,7 +133,7 @@ async def _send_some(me, draws, tags):
     """Gives the source, tag and value of those that come to this rank, in order."""
     coming = []
     for _ in range(draws.randrange(3, 8)):
-        (src, dst), tag = draws.sample(range(me.size), 2), draws.choice(tags)
+        (src, dst), tag = draws.choices(range(me.size), k=2), draws.choice(tags)
         is_object, dtype, shape = draws.chance(0.4), draws.dtype(), draws.shape()
         for _ in range(draws.choice([1, 3])):
             value = draws.object() if is_object else draws.array(dtype, shape)

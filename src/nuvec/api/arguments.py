@@ -21,13 +21,6 @@ def rank(scope: Scope, name: str, value: object) -> int:
     return checked
 
 
-def peer(scope: Scope, name: str, value: object) -> int:
-    checked = rank(scope, name, value)
-    if checked == scope.communicator.rank:
-        raise ValueError(f"{name}={checked} is this rank, and a rank cannot send to itself")
-    return checked
-
-
 def shape(value: object) -> tuple[int, ...]:
     lengths = value if isinstance(value, Iterable) else (value,)
     checked = tuple(integer("each length of a shape", length) for length in lengths)

@@ -13,6 +13,7 @@ from nuvec.arrays import Kind
 from nuvec.arrays.dtypes import DType
 from nuvec.protocol.calls.matching import ANYTHING
 from nuvec.runtime.operations import Reception, RefusingReception, Source, Transfer
+from nuvec.runtime.own_messages import OwnSend
 from nuvec.runtime.waiting.any_reception import AnyReception
 from nuvec.runtime.waiting.call import Waitable
 from nuvec.wire import calls
@@ -55,7 +56,7 @@ def recv_into(
     """The message is copied into `out` once it is whole, so a cancel can leave it to the next."""
     dtype, shape, _ = arrays.like(out)
     view = arrays.take_out(out, dtype, shape)
-    peer, expected = arguments.peer(scope, "src", src), calls.describe(dtype, shape)
+    peer, expected = arguments.rank(scope, "src", src), calls.describe(dtype, shape)
     read = partial(results.array, scope, peer)
     started = _receive(scope, "recv", expected, read, peer, tag, timeout)
     if isinstance(started, Reception):
@@ -65,10 +66,7 @@ def recv_into(
 
 def recv_any(scope: Scope, like: object, tag: object, timeout: object) -> Waitable[Any]:
     kind, group = kind_like(like), scope.communicator
-    if group.size == 1:
-        raise ValueError("a group of one has no rank to receive from")
-    peers = [peer for peer in range(group.size) if peer != group.rank]
-    plans = {peer: scope.plans.for_receive("recv_any", peer, None) for peer in peers}
+    plans = {peer: scope.plans.for_receive("recv_any", peer, None) for peer in range(group.size)}
 
     def make_receives() -> list[Reception]:
         return [
@@ -83,7 +81,7 @@ def recv_any(scope: Scope, like: object, tag: object, timeout: object) -> Waitab
 def recv_object(
     scope: Scope, src: object, type: Any, tag: object, timeout: object
 ) -> Waitable[Any]:
-    peer = arguments.peer(scope, "src", src)
+    peer = arguments.rank(scope, "src", src)
     make_result = partial(_object, scope, peer, objects.checked_type(type))
     kind = Reception if type is Any else RefusingReception
     return _receive(scope, "recv_object", calls.OBJECT, make_result, peer, tag, timeout, kind)
@@ -99,8 +97,9 @@ def _send(
     tag: object,
     timeout: object,
 ) -> Waitable[None]:
-    peer = arguments.peer(scope, "dst", dst)
-    transfer = Transfer(scope.plans.for_send(name, peer, description), source, None, size)
+    peer = arguments.rank(scope, "dst", dst)
+    kind = OwnSend if peer == scope.communicator.rank else Transfer
+    transfer = kind(scope.plans.for_send(name, peer, description), source, None, size)
     transfer.peer = peer
     return scope.enqueue(transfer, tag, timeout)
 
@@ -108,7 +107,7 @@ def _send(
 def _receive_array(
     scope: Scope, src: object, expected: str | None, kind: Kind, tag: object, timeout: object
 ) -> Waitable[Any]:
-    peer = arguments.peer(scope, "src", src)
+    peer = arguments.rank(scope, "src", src)
     return _receive(scope, "recv", expected, partial(_array, scope, peer, kind), peer, tag, timeout)
 
 

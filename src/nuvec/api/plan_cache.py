@@ -131,7 +131,9 @@ class PlanCache:
     def for_receive(self, name: str, peer: int, description: str | None) -> CachedPlan:
         """`description` is what is expected, if anything is."""
         return self._others.get((name, peer)) or _keep(
-            self._others, (name, peer), CachedPlan(name, b"", self._compile(message.receive(peer)))
+            self._others,
+            (name, peer),
+            CachedPlan(name, b"", self._message_program(message.receive, peer)),
         )
 
     def check_tags(self) -> None:
@@ -144,7 +146,11 @@ class PlanCache:
         return call
 
     def _send_program(self, peer: int, description: str) -> Any:
-        return self._compile(message.send(peer))
+        return self._message_program(message.send, peer)
+
+    def _message_program(self, plan_for: Callable[[int], Plan], peer: int) -> Any:
+        """No engine sees a message that a rank sends to itself."""
+        return None if peer == self._place.rank else self._compile(plan_for(peer))
 
     def _plan_of(self, call: Collective, dtype: DType | None) -> Plan:
         return call.plan

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
 from nuvec import arrays
 from nuvec.arrays import Kind, dtypes, overlap, packing
 from nuvec.arrays.dtypes import NDArray

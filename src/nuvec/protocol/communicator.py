@@ -126,6 +126,28 @@ class Communicator:
             self._launch(state, send)
         return not send.cause and self.admit_send(send)
 
+    def start_send_to_self(
+        self, send: Request, tag: Tag | None, view: Block | None, now: float
+    ) -> None:
+        state = self._begin(send, tag, view, now)
+        send.topic = self.topic_to(state, self.rank)
+        if send.block and not send.cause:
+            self.tagging.add(state, send.block, send)
+
+    def deliver_to_self(self, send: Request, data: object, now: float) -> NuvecError | None:
+        """`data` is its copy, or `None` if none could be made. Gives the error to raise, if any."""
+        send.cause = self.life.stopped or (send.block.cause if send.block else None)
+        if data is not None and not send.cause:
+            mailbox = self._mailbox(self.tags.open(send.tag), send)
+            mailbox.on_message(send.serial, send.signature.call.decode(), send.size, data)
+            self.count(send, now)
+            if send.block:
+                send.block.balance += 1
+                self.requests.window.charge(send)  # Its block is kept until it is received.
+        else:
+            self.requests.forget(send)
+        return self.error_for(send) if send.cause else None
+
     def topic_to(self, state: TagState, peer: int) -> bytes:
         return frames.message_topic(state.id, self._job.rank, self.members[peer])
 
@@ -147,7 +169,9 @@ class Communicator:
         mailbox = receive.mailbox = self._mailbox(state, receive)
         if sender in self.departures.drained:
             mailbox.end = self.departures.causes.get(sender)
-        elif receive.expected != ANYTHING or self.departures.have_cut_the_ring:
+        elif sender != self.rank and (
+            receive.expected != ANYTHING or self.departures.have_cut_the_ring
+        ):
             self._outbox.need_link(self.members[sender])
         mailbox.add(receive)
         if receive.timeout < math.inf:
@@ -204,7 +228,7 @@ class Communicator:
                 (request.signature, request.tag, request.number, request.position, request.peer)
             )
 
-    def _mailbox(self, state: TagState, receive: Receive) -> Mailbox:
+    def _mailbox(self, state: TagState, receive: Request) -> Mailbox:
         mailbox = state.mailboxes.get(receive.peer)
         if mailbox is None:
             mailbox = Mailbox(self._outbox, receive.topic, state.paused)
@@ -258,7 +282,9 @@ class Communicator:
             receive.message, receive.size = message, message.size
             if receive.block:
                 receive.block.balance -= 1
-            if not self.life.stopped:
+            if receive.peer == self.rank:
+                self.requests.on_credit(self.rank, [message.serial])
+            elif not self.life.stopped:
                 self._acknowledge(receive.peer, message.serial, message.size)
             if receive.block or receive.timeout < math.inf:
                 self.requests.forget(receive)

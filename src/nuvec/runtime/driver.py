@@ -1,6 +1,7 @@
 """Gives the protocol an engine's events, and carries out the protocol's actions."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ import numpy as np
 from nuvec.arrays import Input
 from nuvec.config import launch_report
 from nuvec.engines.base import Engine, EventKind, Operation
+from nuvec.net import service
 from nuvec.observe.snapshot import NativeCalls
 from nuvec.observe.surveys import Surveys
 from nuvec.protocol import actions
@@ -22,6 +24,7 @@ from nuvec.protocol.rank import Rank
 from nuvec.runtime.host import Host
 from nuvec.runtime.inbox import Inbox
 from nuvec.runtime.operations import Reception, Transfer
+from nuvec.runtime.own_messages import OwnInbox, OwnMessages
 from nuvec.runtime.sequences import Sequences
 from nuvec.runtime.waiting.waiters import Waker
 from nuvec.runtime.waiting.workers import Workers
@@ -31,6 +34,7 @@ from nuvec.wire.frames import ProtocolError
 logger = logging.getLogger("nuvec")
 
 Locked = Callable[..., None]  # runs a function with its arguments under the lock, then `perform`
+_LEAST_WAIT_SECONDS = 0.01
 _pack_number = calls.NUMBER.pack
 
 
@@ -48,6 +52,7 @@ class Driver:
         self._actions = rank.outbox.actions
         self._enqueue = engine.enqueue
         self._workers = Workers()
+        self.own_messages = OwnMessages(self._workers, locked, host.now)
         self._abandoned: deque[Transfer] = deque()
         self._endings: dict[bytes, Future[None]] = {b"": _running_future()}  # per context
         self._is_performing = False
@@ -136,7 +141,8 @@ class Driver:
     def listen(self, receive: Reception) -> None:
         inbox, mailbox = self.inboxes.get(receive.topic), receive.mailbox
         if inbox is None:
-            inbox = self.inboxes[receive.topic] = Inbox(self._engine, self._waker_for)
+            kind = OwnInbox if receive.peer == receive.communicator.rank else Inbox
+            inbox = self.inboxes[receive.topic] = kind(self._engine, self._waker_for)
         inbox.communicator, inbox.mailbox = receive.communicator, mailbox
         inbox.plan, inbox.is_tagged = receive.signature, receive.tag is not None
         try:
@@ -151,6 +157,18 @@ class Driver:
             raise
         if receive in mailbox.waiting:
             receive.first = first
+            if self._rank.root.size == 1 and receive.timeout < math.inf:
+                self._time_alone(receive)
+
+    def _time_alone(self, receive: Reception) -> None:
+        """A group of one has no timer, until it waits for a message from itself."""
+        if receive.communicator.requests.is_live(receive):
+            left = max(receive.started + receive.timeout - self._host.now(), _LEAST_WAIT_SECONDS)
+            service.call_soon(service.loop().call_later, left, self._locked, self._on_due, receive)
+
+    def _on_due(self, receive: Reception) -> None:
+        self.tick()
+        self._time_alone(receive)
 
     def collect(self, topic: bytes) -> None:
         if inbox := self.inboxes.get(topic):

@@ -124,11 +124,11 @@ class Transfer(Request):
         `source` is what that was when they were taken back, since a job may replace it meanwhile.
         """
         if isinstance(source, np.ndarray):
-            self.source = _copy(source)
+            self.source = copy_of(source)
         else:
             self.wait_for_job()
         if self.borrows_target and self.target is not None:
-            self.target = self.source if self.target is source else _copy(self.target)  # type: ignore[assignment]
+            self.target = self.source if self.target is source else copy_of(self.target)  # type: ignore[assignment]
 
 
 class Reception(Receive):
@@ -206,6 +206,6 @@ class RefusingReception(Reception):
         return value
 
 
-def _copy(array: NDArray) -> NDArray:
+def copy_of(array: NDArray) -> NDArray:
     # As bytes, which NumPy copies without the GIL whatever the dtype.
     return np.frombuffer(array, np.uint8).copy()

@@ -8,6 +8,7 @@ other call to the methods here before it has changed anything.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from nuvec.config import thresholds
@@ -18,6 +19,7 @@ from nuvec.protocol.calls.requests import ALL, Block, Tag
 from nuvec.protocol.calls.tags import TagState
 from nuvec.protocol.communicator import Communicator, Totals
 from nuvec.runtime.operations import CachedPlan, Reception, Transfer
+from nuvec.runtime.own_messages import OwnSend
 from nuvec.runtime.session import Session
 from nuvec.runtime.waiting.call import Refusal, Waitable
 from nuvec.runtime.waiting.waiters import Waker, current_task
@@ -59,6 +61,8 @@ class Queue:
             now = self._now()
             if isinstance(request, Reception):
                 communicator.start_receive(request, tag, view, now)
+            elif isinstance(request, OwnSend):
+                communicator.start_send_to_self(request, tag, view, now)
             elif request.peer != ALL:
                 limit = UNLIMITED if communicator.start_send(request, tag, view, now) else 0
             else:
@@ -70,6 +74,8 @@ class Queue:
                 return Refusal(session.do(communicator.error_for, request))
             if isinstance(request, Reception):
                 driver.listen(request)
+            elif isinstance(request, OwnSend):
+                rest = partial(driver.own_messages.start, request)
             else:
                 driver.start(request, limit)
             if now >= guard.yield_at:

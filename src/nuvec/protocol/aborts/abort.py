@@ -257,9 +257,12 @@ class Abort:
 
     def _settle(self) -> None:
         state = self.state
-        for rank, vote in self._rounds.votes.items():
-            for first, last in vote.void:
-                self._outbox.add(Discard(state.id, self._relay.members[rank], first, last))
+        voids = {rank: vote.void for rank, vote in self._rounds.votes.items()}
+        voids[self._relay.rank] = list(map(self._void_serials, self._spans))  # sent to itself
+        for rank, void in voids.items():
+            for first, last in void:
+                if rank != self._relay.rank:
+                    self._outbox.add(Discard(state.id, self._relay.members[rank], first, last))
                 if mailbox := state.mailboxes.get(rank):
                     mailbox.discard(first, last)
                     if mailbox.is_empty:

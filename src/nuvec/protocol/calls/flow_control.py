@@ -47,7 +47,7 @@ class Window:
         """Whether a new send fits. If not, an `Allow` follows when it may go."""
         account = self._accounts[send.peer]
         if not send.size or _fits(account, send.size):
-            self._charge(account, send)
+            self.charge(send)
             return True
         account.blocked[send.serial] = send
         heapq.heappush(account.smallest, (send.size, send.serial))
@@ -86,7 +86,7 @@ class Window:
     def on_pull(self, send: Request) -> None:
         account = self._accounts[send.peer]
         if account.blocked.pop(send.serial, None):
-            self._charge(account, send)
+            self.charge(send)
             self._outbox.add(Allow(send))
 
     def release(self, send: Request) -> None:
@@ -114,9 +114,9 @@ class Window:
             self._relay.tell(peer, Credit(self._relay.context, account.received))
             account.received, account.received_bytes, account.received_size = [], 0, 0
 
-    def _charge(self, account: _Account, send: Request) -> None:
+    def charge(self, send: Request) -> None:
         self.unclaimed[send.serial] = send
-        account.used += max(send.size, _LEAST_CHARGE)
+        self._accounts[send.peer].used += max(send.size, _LEAST_CHARGE)
 
 
 def _fits(account: _Account, size: int) -> bool:

@@ -3,8 +3,9 @@
 1. It is one receive per sender, each in call order with that sender's others.
 2. As soon as one of them has a message, the rest are withdrawn. Of several, the one whose message
    has waited longest is chosen, so no sender starves.
-3. It fails when all of them have. A sender that has left is no error while others remain, unless
-   it left by an exception: the message that is awaited may be one that it never sent.
+3. It fails when those from all other ranks have. A sender that has left is no error while others
+   remain, unless it left by an exception: the message that is awaited may be one that it never
+   sent.
 4. It makes no links, since a sender does. But once two ranks have left, the ring is cut, and only
    a link can bring word that a further one has.
 """
@@ -37,8 +38,9 @@ class Wildcard:
         if ready:
             self.chosen = min(ready, key=lambda receive: receive.arrival)
             self.withdraw(but=self.chosen)
-        elif not live:
+        elif not any(map(self._counts, live)):
             self.chosen = self._failed()
+            self.withdraw()
         elif crashed := self._communicator.departures.crashed:
             ended = (each for each in self._receives if each.cause and each.peer in crashed)
             if chosen := next(ended, None):
@@ -56,11 +58,16 @@ class Wildcard:
         if self.chosen and self.chosen.message:
             self._communicator.on_abandoned(self.chosen)
 
+    def _counts(self, receive: Receive) -> bool:
+        """Whether it is worth waiting for. A rank's own is only in a group of one."""
+        return receive.peer != self._communicator.rank or self._communicator.size == 1
+
     def _failed(self) -> Receive:
         """The one whose error says most. That a sender has left says least."""
         left = self._communicator.departures.causes.values()
-        telling = [each for each in self._receives if each.cause and each.cause not in left]
-        chosen = (telling or self._receives)[0]
+        counted = list(filter(self._counts, self._receives))
+        telling = [each for each in counted if each.cause and each.cause not in left]
+        chosen = (telling or counted)[0]
         if chosen.cause and chosen.cause.error == "GroupTimeoutError" and not self._is_stopped():
             senders = [each.peer for each in telling]
             chosen.cause = causes.no_message(senders, self._communicator.name, chosen.timeout)

@@ -35,6 +35,7 @@ class Absences:
         timeout: float,
     ) -> None:
         self.roll_call = RollCall(outbox, relay, timeout)
+        self._rank = relay.rank
         self._outbox, self._members, self._tags = outbox, relay.members, tags
         self._requests, self._departures = requests, departures
         self._life, self._tagging = life, tagging
@@ -90,7 +91,7 @@ class Absences:
                 mailbox.close(gone, stopped=False)
         for state in self._tags.busy.values() if departures.have_cut_the_ring else ():
             for sender, mailbox in state.mailboxes.items():
-                if mailbox.waiting and sender not in departures.causes:
+                if mailbox.waiting and sender not in (*departures.causes, self._rank):
                     self._outbox.need_link(self._members[sender])
 
     # Ranks that cannot be linked

@@ -21,7 +21,7 @@ class AnyReception(Defaults):
         make_receives: Callable[[], list[Reception]],
         enqueue: Callable[[Reception], Waitable[Any]],
     ) -> None:
-        """`make_receives` gives one per other rank."""
+        """`make_receives` gives one per rank."""
         self._session, self._communicator = session, communicator
         self._make_receives, self._enqueue = make_receives, enqueue
         self._receives: list[Reception] = []
