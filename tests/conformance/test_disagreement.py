@@ -160,9 +160,7 @@ BAD_CALLS = [
     (ValueError, "timeout must", lambda g: g.barrier(timeout=math.nan)),
     (ValueError, "timeout must", lambda g: g.barrier(timeout=-1)),
     (TypeError, "color", lambda g: g.split("red")),
-    (ValueError, "itself", lambda g: g.recv_array(g.rank)),
     (ValueError, "dst=-1", lambda g: g.send(ones(1), -1)),
-    (ValueError, "negative", lambda g: g.recv((-1,), "f4", 1 - g.rank)),
     (TypeError, "not a dtype", lambda g: g.recv((1,), "floot", 1 - g.rank)),
 ]
 

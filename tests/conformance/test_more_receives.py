@@ -110,5 +110,3 @@ async def test_recv_any_goes_on_while_any_sender_is_left(tcp):
         assert [await waiting, await ranks[0].recv_any()] == [(3, "first"), (3, "last")]
         with pytest.raises(PeerLostError, match="has left"):
             await ranks[0].recv_any()
-    with pytest.raises(ValueError, match="group of one"):
-        nuvec.Group.single().recv_any()

@@ -95,14 +95,14 @@ def prepare_reduction(
         if taken.layout.order != tree.order:
             targets = [targets[leaf] for leaf in tree.matching(taken.layout)]
         fill_out = partial(_fill_out, given, taken, targets)
-    if bucket := tree.only_bucket:
+    if (bucket := tree.only_bucket) and scope.communicator.has_headers:
         return _prepare_only_bucket(prepare, given, bucket, fill_out)
     if has_result and not fill_out:
         targets = _allocate_large(scope, tree)
     # A tree with no array still needs a part, in which to show its digest.
     alone = _prepare_parts(prepare, given, targets, bool(fill_out)) or [_prepare_nothing(prepare)]
-    like, exchange = alone[0].signature, scope.plans.get(_manifests)
-    plan = CachedPlan(like.name, _call_of(like.call, tree.outline), exchange.compiled)
+    name, call = alone[0].signature.name, _call_of(alone[0].signature.call, tree.outline)
+    plan = CachedPlan(name, call, scope.plans.get(_manifests, calls.shown(call)).compiled)
     first = Transfer(plan, None, None, tree.size, None, tree.manifest)
     explain, suffix = cache(partial(_explain, first)), f" in tree {tree.digest}".encode()
     further = [FurtherPart(each, suffix, explain) for each in alone]
@@ -187,10 +187,10 @@ def _prepare_nothing(prepare: Prepare) -> Transfer:
         return prepare(np.empty(0, np.int32), None)
 
 
-def _manifests(place: Place) -> Collective:
+def _manifests(place: Place, call: str) -> Collective:
     plan = Plan()
     patterns.exchange(plan, place, At(NOTE), lambda rank: At(SIZED + rank), WHOLE)
-    return Collective("a tree", "", plan)
+    return Collective(call, "", plan)
 
 
 def _explain(first: Transfer) -> dict[int, str]:
