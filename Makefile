@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-MODEL ?= distilbert/distilgpt2
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 RANKS ?= 2
 PORT ?= 8000
 SEEDS ?= 1000
@@ -17,10 +17,7 @@ TEST := $(VENV)-test/bin/python
 LINT := $(VENV)-lint/bin/python
 SERVE := $(VENV)-serve/bin/python
 PEERS := $(VENV)-peers/bin/python
-# GPT-2 runs without MLX. It is told by its name, or by the configuration in its folder.
-IS_GPT2 := $(findstring gpt2,$(MODEL))$(shell grep -sl '"gpt2"' $(MODEL)/config.json)
-MODEL_VENV := $(VENV)-serve$(if $(IS_GPT2),,-mlx)
-NEEDS_PEERS := frameworks mlx models launchers serving plugin pytorch
+NEEDS_PEERS := frameworks mlx models launchers server serving plugin pytorch
 
 .PHONY: help demo test lint docs stubs serve bench chaos simulate fuzz sanitize clean
 .PHONY: test-peers test-large test-network test-rdma test-arm test-install
@@ -31,9 +28,8 @@ help:
 demo: $(VENV)-demo/ready ## multiply by a matrix sharded across 4 ranks, on each engine
 	$(DEMO) scripts/demo.py
 
-serve: $(MODEL_VENV)/ready ## serve a model across ranks (MODEL=, RANKS=, PORT=, ARGS=--pipeline)
-	PYTHON=$(MODEL_VENV)/bin/python \
-		scripts/server/serve $(RANKS) --model $(MODEL) --port $(PORT) $(ARGS)
+serve: $(VENV)-serve/ready ## serve a model across ranks (MODEL=, RANKS=, PORT=, ARGS=--help)
+	$(SERVE) -m nuvec serve "$(MODEL)" -n $(RANKS) --port $(PORT) $(ARGS)
 
 test: $(VENV)-test/ready ## the tests that need only Python and a C compiler
 	$(TEST) -m pytest -q -n 3 $(ARGS)
@@ -91,13 +87,14 @@ clean: ## remove the virtual environments and what was built
 
 # All environments share the C parts in src/nuvec. Old ones would hide a build that fails.
 .PRECIOUS: $(VENV)-%/ready
+$(VENV)-serve/ready $(VENV)-peers/ready: EXTRAS := [serve]
 $(VENV)-%/ready: pyproject.toml setup.py $(wildcard src/native/*/* src/emulator/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "nuvec needs Python 3.11 or later. Name one, as in PYTHON=python3.12."; exit 1; }
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q 'pip>=25.1'
 	rm -f src/nuvec/*.so
-	$(@D)/bin/python -m pip install -q --group $* -e . $(PIP_ARGS)
+	$(@D)/bin/python -m pip install -q --group $* -e '.$(EXTRAS)' $(PIP_ARGS)
 	@$(@D)/bin/python -c 'import nuvec._native' || \
 		{ echo "The C extension was not built. Is a C compiler installed?"; exit 1; }
 	@touch $@

@@ -19,7 +19,7 @@ LAYERS = [
     "engines",
     "runtime observe forming",
     "api jaccl __init__ files",
-    "sharded serving mlx models testing cli __main__ pytest_nuvec",
+    "sharded serving mlx models server testing cli __main__ pytest_nuvec",
     "torch nuvec_torch",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
@@ -119,6 +119,7 @@ def test_what_is_built_on_groups_reaches_into_them_only_through_the_internal_int
         "models",
         "sharded",
         "serving",
+        "server",
         "mlx",
         "torch",
         "testing",

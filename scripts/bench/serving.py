@@ -1,8 +1,11 @@
-"""Times the example server over HTTP, and `mlx_lm.server` on MLX's own ring, on this machine.
+"""Times `nuvec serve` over HTTP, on this machine, and exits with 1 if it misses a target.
 
-python -m scripts.bench.serving [gpt2] [nuvec] [ring] [--model NAME] [--ranks N] [--tokens N]
+  speed    tokens per second for 1 and 32 clients, beside `mlx_lm.server` on MLX's ring
+  turns    the time to the first token in a chat's fifth turn, over that in its first
+  pause    the longest gap in 8 streams when a worker is killed
+  memory   what the ranks hold, over 2,000 mixed requests of which a third are dropped
 
-Exits with 1 if GPT-2 on 2 ranks is not 4 times as fast with 32 requests as with one.
+On Linux, preload OpenBLAS: with MLX's own BLAS, the products hide all else.
 """
 
 import argparse
@@ -11,7 +14,9 @@ import http.client
 import itertools
 import json
 import os
+import random
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -20,53 +25,79 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 from nuvec.cli.local_job import LOOPBACK, reserved_ports, ring_environments
 from scripts.bench.contenders import OVER_TCP
-from scripts.server.checkpoint import download
 
-GPT2, SMOLLM = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SERVE = Path(__file__).parents[1] / "server/serve"
-MANY, LEAST_GAIN = 32, 4
-# Each prompt starts differently, so that mlx_lm.server's prompt cache has nothing to give.
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each prompt starts differently, so that a prompt cache has nothing to give.
 PROMPTS = (f"{n} years ago, a" for n in itertools.count(100))
 
 
-def connect(port):
-    connection = http.client.HTTPConnection(LOOPBACK, port, timeout=1800)
-    connection.connect()
-    return connection
+class Server:
+    def __init__(self, port, processes):
+        self.port, self.processes = port, processes
 
+    def family(self):
+        roots = [psutil.Process(process.pid) for process in self.processes]
+        return [each for root in roots for each in [root, *root.children()]]
 
-def request(connection, prompt, tokens):
-    """How many tokens came, and the seconds until the first."""
-    query = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": True}
-    query["stream_options"] = {"include_usage": True}
-    start, first, last = time.perf_counter(), None, None
-    with contextlib.closing(connection):
-        connection.request("POST", "/v1/completions", json.dumps(query))
-        for line in connection.getresponse():
-            if line.startswith(b"data: {"):
-                first, last = first or time.perf_counter(), line
-    return json.loads(last.removeprefix(b"data: "))["usage"]["completion_tokens"], first - start
+    def connect(self):
+        connection = http.client.HTTPConnection(LOOPBACK, self.port, timeout=1800)
+        connection.connect()
+        return connection
 
+    def chunks(self, query, connection=None):
+        """Each with the time at which it came."""
+        path = "/v1/chat/completions" if "messages" in query else "/v1/completions"
+        query = {
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        } | query
+        with contextlib.closing(connection or self.connect()) as connection:
+            connection.request("POST", path, json.dumps(query))
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    sys.exit(f"the server refused a request: {response.read()}")
+                for line in response:
+                    if line.startswith(b"data: {"):
+                        yield time.perf_counter(), json.loads(line.removeprefix(b"data: "))
 
-def burst(port, requests, tokens):
-    """Tokens per second, prompts' time included, and the median seconds to a first token."""
-    # One by one, since a server may queue only a few connections.
-    connections = [connect(port) for _ in range(requests)]
-    prompts = list(itertools.islice(PROMPTS, requests))
-    with ThreadPoolExecutor(requests) as pool:
-        start = time.perf_counter()
-        answers = pool.map(request, connections, prompts, [tokens] * requests)
-        counts, waits = zip(*answers, strict=True)
-        return sum(counts) / (time.perf_counter() - start), statistics.median(waits)
+    def rate(self, clients, tokens):
+        """Tokens per second, with the prompts' time."""
+
+        def count(connection, prompt):
+            *_, (_, last) = self.chunks({"prompt": prompt, "max_tokens": tokens}, connection)
+            return last["usage"]["completion_tokens"]
+
+        # One by one, since a server may queue only a few connections.
+        connections = [self.connect() for _ in range(clients)]
+        with ThreadPoolExecutor(clients) as pool:
+            start = time.perf_counter()
+            return sum(pool.map(count, connections, PROMPTS)) / (time.perf_counter() - start)
+
+    @contextlib.contextmanager
+    def suspended(self):
+        """MLX's ranks use the CPU while they are idle."""
+        for process in (family := self.family()):
+            process.suspend()
+        try:
+            yield
+        finally:
+            for process in family:
+                process.resume()
 
 
 def in_float32(model, folder):
     """A copy of the model, since `mlx_lm.server` has no option to widen it."""
     import mlx.core as mx
+    from huggingface_hub import snapshot_download
 
-    for file in filter(Path.is_file, download(model).iterdir()):
+    if not Path(model).is_dir():
+        model = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    for file in filter(Path.is_file, Path(model).iterdir()):
         if file.suffix == ".safetensors":
             widened = {
                 name: x.astype(mx.float32) if mx.issubdtype(x.dtype, mx.floating) else x
@@ -79,72 +110,140 @@ def in_float32(model, folder):
 
 
 @contextlib.contextmanager
-def serving(kind, model, ranks, options):
-    """Gives the port of a server that is ready."""
+def serving(args, *options, on_ring=False):
+    """A server that has answered."""
     with contextlib.ExitStack() as stack:
         (port,) = stack.enter_context(reserved_ports(1))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log = stack.enter_context(tempfile.TemporaryFile("a+"))
-        if kind == "ring":
-            command = [sys.executable, "-m", "mlx_lm.server", "--model", in_float32(model, folder)]
-            environments = stack.enter_context(ring_environments(ranks))
+        if on_ring:
+            command = ["mlx_lm.server", "--model", in_float32(args.model, folder)]
+            environments = stack.enter_context(ring_environments(args.ranks))
         else:
-            command = [SERVE, str(ranks), "--model", model, "--float32", "--cache", folder]
-            environments = [os.environ | OVER_TCP | {"PYTHON": sys.executable}]
-        command += ["--port", str(port), *options]
-        processes = []
+            command = ["nuvec", "serve", args.model, "-n", args.ranks, "--split", args.split]
+            command += ["--float32", "--cache", folder]
+            environments = [os.environ | OVER_TCP]
+        command = [sys.executable, "-m", *map(str, [*command, "--port", port, *options])]
+        server = Server(port, [])
         for environment in environments:
             process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command,
+                env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
             )
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill if kind == "ring" else process.terminate)
-        while all(process.poll() is None for process in processes):
-            with contextlib.suppress(ConnectionRefusedError):
-                connect(port).close()
+            server.processes.append(stack.enter_context(process))
+            stack.callback(process.kill if on_ring else process.terminate)
+        while all(process.poll() is None for process in server.processes):
+            with contextlib.suppress(ConnectionError):
+                server.rate(2, 4)
                 break
             time.sleep(0.2)
         else:
             log.seek(0)
             sys.exit(f"the server did not start:\n{log.read()}")
-        yield port
+        yield server
+
+
+def report(what, value, is_met):
+    print(f"{what}: {value} ({'met' if is_met else 'MISSED'})", flush=True)
+    return is_met
+
+
+def speed(args):
+    with serving(args) as ours, serving(args, on_ring=True) as theirs:
+
+        def both(clients):
+            with theirs.suspended():
+                rate = ours.rate(clients, args.tokens)
+            return rate, theirs.rate(clients, args.tokens)
+
+        for clients in (1, 32):
+            rounds = [both(clients) for _ in range(args.rounds)]
+            own, other = map(statistics.median, zip(*rounds, strict=True))
+            ratio = statistics.median(a / b for a, b in rounds)
+            rates = f"{own:.1f} against {other:.1f}, {ratio:.2f} times"
+            yield report(f"tokens/s for {clients}", rates, ratio >= 1.5)
+
+
+def turns(args):
+    rules = " ".join(f"Rule {n}: answer briefly." for n in range(10, 135))
+    messages, waits = [{"role": "system", "content": rules}], []
+    with serving(args) as server:
+        for turn in range(5):
+            messages.append({"role": "user", "content": f"Name a city, for the {turn}th time."})
+            start = time.perf_counter()
+            *chunks, (_, last) = server.chunks({"messages": messages, "max_tokens": 8})
+            waits.append(chunks[0][0] - start)
+            said = "".join(each["choices"][0]["delta"].get("content", "") for _, each in chunks)
+            messages.append({"role": "assistant", "content": said})
+    times = f"{waits[4]:.2f} s over {waits[0]:.2f} s, {waits[4] / waits[0]:.3f}"
+    what = f"fifth turn ({last['usage']['prompt_tokens']} tokens) over first"
+    yield report(what, times, waits[4] <= 0.1 * waits[0])
+
+
+def pause(args):
+    def ask(prompt, victim):
+        times, tokens = [], []
+        for moment, chunk in server.chunks({"prompt": prompt, "max_tokens": args.tokens}):
+            times.append(moment)
+            tokens += [token for choice in chunk["choices"] for token in choice["token_ids"]]
+            if victim and len(times) == args.tokens // 2:
+                victim.send_signal(signal.SIGKILL)
+        return tokens, max(b - a for a, b in itertools.pairwise(times))
+
+    prompts = list(itertools.islice(PROMPTS, 8))
+    with serving(args) as server, ThreadPoolExecutor(8) as pool:
+        expected = [tokens for tokens, _ in pool.map(ask, prompts, [None] * 8)]
+        given, gaps = zip(*pool.map(ask, prompts, [server.family()[-1]] + [None] * 7), strict=True)
+    yield report("same tokens after the loss", list(given) == expected, list(given) == expected)
+    yield report("longest pause", f"{max(gaps):.1f} s", max(gaps) <= 5)
+
+
+def memory(args):
+    def ask(number):
+        rng = random.Random(number)
+        words = " ".join(map(str, rng.choices(range(9), k=rng.randrange(1, 60))))
+        schema = {"enum": [number, words]}
+        query = {"messages": [{"role": "user", "content": words}], "max_tokens": 6} | rng.choice(
+            [
+                {},
+                {"temperature": 2 * rng.random(), "top_k": rng.randrange(1, 99), "n": 2},
+                {"logprobs": True, "top_logprobs": 3, "stop": str(number)},
+                {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+            ]
+        )
+        is_dropped = number % 3 == 0
+        with contextlib.closing(
+            server.chunks(query | {"max_tokens": 99} if is_dropped else query)
+        ) as chunks:
+            list(itertools.islice(chunks, 2 if is_dropped else None))
+
+    held = []
+    with serving(args, "--cache-tokens", 20000) as server, ThreadPoolExecutor(16) as pool:
+        for first in range(0, 2000, 250):
+            list(pool.map(ask, range(first, first + 250)))
+            held.append(sum(each.memory_info().rss for each in server.family()) >> 20)
+    yield report("MiB after each 250 requests", held, max(held[4:]) <= 1.03 * max(held[:4]))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("servers", nargs="*", help="gpt2, nuvec or ring (default: all)")
-    parser.add_argument("--model", default=SMOLLM, help="for nuvec and ring")
-    parser.add_argument("--ranks", type=int, help="default: 2 for gpt2, else 3")
-    parser.add_argument("--tokens", type=int, help="per request (default: 64 for gpt2, else 16)")
+    cases = {case.__name__: case for case in (speed, turns, pause, memory)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", help="default: all")
+    parser.add_argument("--model", default=SMOLLM)
+    parser.add_argument("--ranks", type=int, default=3, help="mlx-lm splits SmolLM2 only by 3")
+    parser.add_argument("--split", default="auto", help="for nuvec")
+    parser.add_argument("--tokens", type=int, default=16, help="for each request")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--pipeline", action="store_true")
     args = parser.parse_args()
-    setups = {"gpt2": (GPT2, 2, 64), "nuvec": (args.model, 3, 16), "ring": (args.model, 3, 16)}
-    if unknown := set(args.servers) - set(setups):
-        parser.error(f"there is no server {unknown.pop()}; choose from {', '.join(setups)}")
-
-    print(f"| | tokens/s, 1 request | {MANY} requests | gain | first token, 1 | {MANY} |")
-    print("|---|--:|--:|--:|--:|--:|", flush=True)
-    is_met = True
-    for kind in args.servers or setups:
-        model, ranks, tokens = setups[kind]
-        ranks, tokens = args.ranks or ranks, args.tokens or tokens
-        options = ["--pipeline"] * args.pipeline
-        with serving(kind, model, ranks, options) as port:
-            burst(port, 2, 4)
-            rounds = [
-                (*burst(port, 1, tokens), *burst(port, MANY, tokens)) for _ in range(args.rounds)
-            ]
-        one, one_wait, many, many_wait = map(statistics.median, zip(*rounds, strict=True))
-        if (kind, ranks, options) == ("gpt2", 2, []):
-            is_met = many >= LEAST_GAIN * one
-        server = "`mlx_lm.server` on MLX's ring" if kind == "ring" else "this server"
-        print(
-            f"| {Path(model).name}, {ranks} ranks, {server} | {one:.1f} | {many:.1f} "
-            f"| {many / one:.1f} | {one_wait * 1e3:,.0f} ms | {many_wait * 1e3:,.0f} ms |",
-            flush=True,
-        )
-    return 0 if is_met else 1
+    if unknown := set(args.cases) - set(cases):
+        parser.error(f"there is no case {unknown.pop()}; choose from {', '.join(cases)}")
+    results = [is_met for name in args.cases or cases for is_met in cases[name](args)]
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Looking into the example server, from Prometheus and from a terminal."""
+"""Looking into the server, from Prometheus and from a terminal."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from scripts.server.metrics import of_status
+from nuvec.server.metrics import of_status
 from tests.support.clusters import NATIVE, running
 from tests.support.command import run_nuvec
 from tests.support.status import status_once
@@ -17,14 +17,13 @@ from tests.support.status import status_once
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
 
-async def test_metrics_and_status_follow_the_requests_and_a_worker_that_is_suspended(serve):
-    server = await serve(2)
+async def test_metrics_and_status_follow_the_requests_and_a_worker_that_is_suspended(server, model):
     before = server.metrics().get(("nuvec_calls_total", "all_sum"), 0)
-    await server.text("Once", 3)
+    await server.tokens("Once", 3)
     metrics = await server.until(lambda: (now := server.metrics())["nuvec_rank_up", "1"] and now)
     assert metrics["nuvec_calls_total", "all_sum"] > before
     assert metrics["nuvec_link_sent_bytes_total", "1"] > 0
-    assert metrics["nuvec_up", "distilbert/distilgpt2"] == 1
+    assert metrics["nuvec_up", str(model)] == 1
 
     def status():
         return run_nuvec("status", "--job", server.process.pid)
@@ -37,7 +36,7 @@ async def test_metrics_and_status_follow_the_requests_and_a_worker_that_is_suspe
         await server.until(lambda: "does not answer" in status().stdout)
     finally:
         os.kill(server.pid(1), signal.SIGCONT)
-    assert await server.text("Once", 3)
+    assert await server.tokens("Once", 3)
 
 
 async def test_a_tag_cannot_forge_a_sample_or_reach_a_terminal():

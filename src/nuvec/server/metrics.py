@@ -1,16 +1,19 @@
 """/metrics, for Prometheus. prometheus_client escapes the labels, some of which are users' text."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from types import SimpleNamespace
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import choose_encoder
 from starlette.responses import Response
 
 import nuvec
+from nuvec.serving import BatchService, ServiceHealth
 
 
-async def metrics(service, model, request):
+async def metrics(service: BatchService, model: str, request: Any) -> Any:
     group = nuvec.default_group()
     families = [*of_service(service.health(), model), *of_stats(group.stats(), group.members)]
     families += of_status(await group.status(), group.members)
@@ -19,7 +22,7 @@ async def metrics(service, model, request):
     return Response(body, headers={"content-type": media_type})
 
 
-def family(kind, name, meaning, labels, rows):
+def family(kind: Any, name: str, meaning: str, labels: list[str], rows: Iterable[Any]) -> Any:
     """Each row has the labels' values, and then the number."""
     result = kind(f"nuvec_{name}", meaning, labels=labels)
     for *values, number in rows:
@@ -27,12 +30,12 @@ def family(kind, name, meaning, labels, rows):
     return result
 
 
-def printable(text):
+def printable(text: str) -> str:
     """The format escapes only quotes, backslashes and newlines, and people read it with curl."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def of_service(health, model):
+def of_service(health: ServiceHealth, model: str) -> Iterator[Any]:
     yield family(
         GaugeMetricFamily, "up", "1 while it can serve", ["model"], [(model, bool(health))]
     )
@@ -40,7 +43,7 @@ def of_service(health, model):
     yield family(GaugeMetricFamily, "requests", "Sequences in the service", ["state"], rows)
 
 
-def of_stats(stats, members):
+def of_stats(stats: Any, members: Sequence[int]) -> Iterator[Any]:
     """Rank 0's totals. They start again with each new group, which `rate` allows for."""
     for field, name, meaning in [
         ("count", "calls", "Calls that succeeded"),
@@ -54,10 +57,10 @@ def of_stats(stats, members):
         yield family(CounterMetricFamily, f"link_{way}_bytes", f"Bytes {way}", ["peer"], rows)
 
 
-def of_status(status, members):
+def of_status(status: Any, members: Sequence[int]) -> Iterator[Any]:
     """Labels are the job's numbers, which stay the same when a group shrinks."""
 
-    def per_rank(name, meaning, value):
+    def per_rank(name: str, meaning: str, value: Callable[[Any], float]) -> Any:
         rows = [(members[rank["rank"]], value(rank)) for rank in status["ranks"]]
         return family(GaugeMetricFamily, f"rank_{name}", meaning, ["rank"], rows)
 

@@ -1,0 +1,161 @@
+"""One rank of the server: it loads its share after each forming, and leads or works."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import mlx.core as mx
+import uvicorn
+
+import nuvec
+import nuvec.models
+from nuvec.config import environment
+from nuvec.config.addresses import Address
+from nuvec.config.options import MIN_SIZE
+from nuvec.server.app import Api
+from nuvec.server.engine import Engine, Memory
+from nuvec.server.grammars import Grammars
+from nuvec.server.prompts import Prompter
+from nuvec.server.sampling import Order, Sampler
+from nuvec.serving import BatchService, Sequence
+
+DRAIN_SECONDS = 30
+_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Rank 0's count on every rank."""
+
+    model: str
+    split: Literal["auto", "layers", "tensor"]
+    weights: list[float] | None  # by the job's ranks
+    float32: bool
+    cache_tokens: int | None
+
+
+@dataclass(frozen=True)
+class Front:
+    """Where rank 0 takes requests, and from whom."""
+
+    listener: socket.socket
+    host: str
+    key: str | None
+    origins: list[str]
+
+
+class Rank:
+    def __init__(self, settings: Settings, cache: str | None) -> None:
+        self._settings, self._cache = settings, cache
+        # The model's thread sets these in `_load`, and the loop reads them afterwards.
+        self._memory = Memory(0, 0, False)
+        self._prompter: Prompter | None = None
+        self._options = _healing_options()
+        self._service = BatchService(
+            self._load,
+            resume=True,
+            cost=self._cost,
+            budget=self._budget,
+            drain_timeout=DRAIN_SECONDS,
+            connect=partial(nuvec.init_backend, options=self._options),
+        )
+
+    async def lead(self, front: Front) -> None:
+        _say(f"Loading {self._settings.model}")
+        async with self._service as service:
+            assert self._prompter
+            api = Api(service, self._settings.model, self._prompter, self._budget)
+
+            async def follow_drain() -> None:  # A worker can end the service too.
+                server.should_exit |= service.health().draining
+
+            config = uvicorn.Config(
+                api.app(front.key, front.origins, front.host),
+                lifespan="off",
+                ws="none",
+                log_level=logging.WARNING,
+                timeout_keep_alive=75,  # Longer than clients', or they race with the close.
+                timeout_graceful_shutdown=DRAIN_SECONDS,
+                callback_notify=follow_drain,
+                timeout_notify=0,
+            )
+            server = uvicorn.Server(config)
+            # uvicorn lets requests finish on a signal, and then raises it again for these.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, server.handle_exit)
+            _say(f"Serving at http://{Address(front.host, front.listener.getsockname()[1])}/v1")
+            await server.serve([front.listener])
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    async def work(self) -> None:
+        """On a signal this rank leaves, and the others go on if they can."""
+        stopping = asyncio.Event()
+
+        def on_signal() -> None:
+            if stopping.is_set():
+                os._exit(1)
+            stopping.set()
+
+        async def stop() -> None:
+            await stopping.wait()
+            await (self._service.leave() if self._options.min_size else self._service.drain())
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        stopper = asyncio.create_task(stop())
+        try:
+            await self._service.work()
+        finally:
+            stopper.cancel()
+
+    def _cost(self, order: Order) -> int:
+        return self._memory.cost(order)
+
+    def _budget(self) -> int:
+        return self._memory.budget
+
+    def _load(self, group: nuvec.Group) -> Callable[[list[Sequence]], None]:
+        settings = nuvec.wait(group.broadcast_object(self._settings, type=Settings))
+        model, tokenizer = nuvec.models.load(
+            settings.model,
+            group=group,
+            split=settings.split,
+            weights=settings.weights and [settings.weights[rank] for rank in group.members],
+            dtype=mx.float32 if settings.float32 else None,
+            cache=self._cache,
+        )
+        memory = self._memory = Memory.of(model, group, settings.cache_tokens)
+        if group.rank == 0:
+            self._prompter = self._prompter or _make_prompter(model.config, tokenizer)
+            _say(str(model.placement))
+        return Engine(model, group, memory, self._make_sampler).step
+
+    def _make_sampler(self, order: Order, made: list[int]) -> Sampler:
+        assert self._prompter
+        return Sampler(order, made, self._prompter.tokenizer.eos_token_ids, self._prompter.grammars)
+
+
+def _make_prompter(config: dict[str, Any], tokenizer: Any) -> Prompter:
+    config = config | config.get("text_config", {})
+    context = next((config[name] for name in _CONTEXT_NAMES if config.get(name)), 32768)
+    vocabulary = config.get("vocab_size", len(tokenizer))
+    return Prompter(tokenizer, Grammars(tokenizer, vocabulary), context, vocabulary)
+
+
+def _healing_options() -> nuvec.Options:
+    """Heal down to one rank, unless the user says otherwise. A JACCL ring cannot."""
+    setup = environment.complete_setup(nuvec.Backend.ANY, None)
+    if MIN_SIZE in os.environ or (isinstance(setup, environment.JacclSetup) and setup.ring):
+        return nuvec.Options.from_env()
+    return nuvec.Options(min_size=1)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,98 @@
+"""The prompt cache, sharing steps, and admission by memory."""
+
+import asyncio
+import random
+
+import openai
+import pytest
+
+from nuvec.server.engine import share_out
+from tests.system.server import tiny
+from tests.system.server.conftest import Server
+
+# The client marks `completions.create` as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
+
+
+def words(count, seed):
+    return random.Random(seed).choices(range(20, 49000), k=count)
+
+
+async def chat_for_five_turns(server, reference, length):
+    """Gives each turn's tokens that were not cached."""
+    prompt, read = words(length, "chat"), []
+    for turn in range(5):
+        answer = await server.complete(prompt, 6)
+        assert answer.choices[0].token_ids == reference.greedy(prompt, 6)
+        read.append(len(prompt) - answer.usage.prompt_tokens_details.cached_tokens)
+        # One turn rewrites the end of the last prompt, as templates that drop the thinking do.
+        prompt = (prompt[:-3] if turn == 2 else prompt + answer.choices[0].token_ids) + words(
+            20, turn
+        )
+    return read
+
+
+async def test_a_later_turn_reads_only_its_new_tokens(server, reference):
+    assert await chat_for_five_turns(server, reference, 300) == [300, 21, 21, 20, 21]
+
+
+async def test_a_short_request_shares_the_steps_of_a_long_prompt(server):
+    async with await server.complete(words(3000, "long"), 1, stream=True) as long:
+        first = asyncio.create_task(anext(long))
+        await server.tokens("Hi", 1)
+        assert not first.done()
+        first.cancel()
+        await asyncio.wait([first])
+
+
+def test_the_shortest_prompts_are_read_first_and_the_oldest_never_starves():
+    assert share_out(256, [3000, 10, 500]) == [64, 10, 182]
+    assert share_out(256, [3000, *[100] * 3]) == [64, 100, 92, 0]
+    assert share_out(256, [3000]) == [256]
+
+
+async def crowd(server, reference, lengths):
+    """They come and go at random, with shared beginnings, and every third leaves early."""
+
+    async def request(n, prompt, expected):
+        if n % 3:
+            assert await server.tokens(prompt, len(expected), stream=n % 3 == 1) == expected
+            return
+        async with await server.complete(prompt, 150, stream=True) as stream:
+            assert (await anext(stream)).choices[0].token_ids == expected[:1]
+
+    prompts = [words(length, n % 2) + words(n % 4, n) for n, length in enumerate(lengths)]
+    expected = [reference.greedy(prompt, 3 + n % 7) for n, prompt in enumerate(prompts)]
+    await asyncio.gather(*map(request, range(len(prompts)), prompts, expected))
+
+
+async def test_a_crowd_of_unequal_requests_each_get_their_own_tokens(server, reference):
+    await crowd(server, reference, [1, 2, 700, 5, 9, 30, 31, 40, 9, 650, 1, 100] * 2)
+
+
+async def test_a_small_memory_with_sliding_windows_and_a_key(tmp_path, reference):
+    kinds = ["sliding_attention", "full_attention", "full_attention", "full_attention"]
+    folder = tiny.write(tmp_path, layer_types=kinds, sliding_window=24)
+    reference = tiny.Reference(folder)
+    with Server(tmp_path, folder, "-n", 2, "--cache-tokens", 4000, key="secret") as server:
+        async with server.connected():
+            for header in [{}, {"authorization": "Bearer secreT"}, {"authorization": "Bearer é"}]:
+                assert server.http("/v1/models", **header)[1]["error"]["code"] == "invalid_api_key"
+            assert server.http("/metrics")[0] == 401
+            # A window cannot be cut back, so these hits come from copies made on the way.
+            assert await chat_for_five_turns(server, reference, 100) == [100, 21, 21, 34, 21]
+            await crowd(server, reference, [1, 2, 200, 5, 9, 30, 31, 40, 9, 150, 1, 100])
+            again = await server.complete(words(100, "chat"), 1)
+            assert again.usage.prompt_tokens_details.cached_tokens == 0, "it was not evicted"
+
+            with pytest.raises(
+                openai.BadRequestError, match="of 3000, which is what fits in memory"
+            ):
+                await server.complete("Hi", 3000)
+            endless = {"stream": True, "logit_bias": {tiny.END_TURN: -100}}
+            async with await server.complete("Hi", 2999, **endless):
+                waiting = asyncio.create_task(server.complete("Hi", 1, n=32))
+                await server.until(lambda: server.has(running=1, waiting=32))
+                with pytest.raises(openai.RateLimitError):
+                    await server.complete("Hi", 1, n=128, stream=True)
+            assert len((await waiting).choices) == 32
