@@ -27,14 +27,14 @@ def draw(results: list[Result], directory: Path) -> None:
         for name, (label, colour, style) in _STYLES.items():
             if rows := [r for r in results if (r.contender, r.ranks) == (name, ranks)]:
                 x = [row.case.size for row in rows if row.case]
-                panel.loglog(x, [r.median_us for r in rows], style, color=colour, label=label)
-                spread = [r.low_us for r in rows], [r.high_us for r in rows]
+                panel.loglog(x, [r.min_us for r in rows], style, color=colour, label=label)
+                spread = [r.min_us for r in rows], [r.median_us for r in rows]
                 panel.fill_between(x, *spread, color=colour, alpha=0.15, linewidth=0)
         panel.set_xticks(sizes, [format_size(size) for size in sizes])
         panel.minorticks_off()
         panel.grid(alpha=0.3)
         panel.set_title(f"float32 all_sum, {ranks} ranks over loopback TCP")
-    panels[0].set_ylabel("median µs of the slowest rank (lower is better)")
+    panels[0].set_ylabel("µs of the fastest call, shaded up to the median")
     panels[0].legend(frameon=False)
     for suffix in ("svg", "png"):
         figure.savefig(directory / f"all_sum.{suffix}", dpi=130)

@@ -36,7 +36,8 @@ def describe_run(settings: Settings) -> dict[str, Any]:
 def suite_table(suite: str, results: list[Result]) -> str:
     # A dotted name is one of many like it, and is left to the JSON.
     extras = list(dict.fromkeys(name for r in results for name in r.extra if "." not in name))
-    heading = ["case", "ranks", "contender", "median us", "rounds' medians", "p99 us", "samples"]
+    heading = ["case", "ranks", "contender", "median us", "rounds' medians", "p99 us"]
+    heading += ["fastest us", "samples"]
     rows = [
         [
             _describe(result.case),
@@ -45,6 +46,7 @@ def suite_table(suite: str, results: list[Result]) -> str:
             _number(result.median_us),
             f"{_number(result.low_us)} - {_number(result.high_us)}",
             _number(result.p99_us),
+            _number(result.min_us),
             str(result.samples),
             *(_number(result.extra[name]) if name in result.extra else "" for name in extras),
         ]
@@ -58,7 +60,19 @@ def targets_table(targets: list[Target]) -> str:
     rows = [[t.name, f"{t.value:.3f}", f"{t.relation} {t.limit:g}", t.verdict] for t in targets]
     missed = sum(target.verdict == "MISSED" for target in targets)
     summary = f"{len(targets) - missed} met and {missed} missed, of those that this run measured."
-    return f"## targets\n\n{_table(['target', 'measured', 'limit', 'verdict'], rows)}\n{summary}\n"
+    table = _table(["target", "measured", "limit", "verdict"], rows)
+    return f"## targets\n\n{table}\n{summary}\n{_grid([t for t in targets if t.is_of_a_form])}"
+
+
+def _grid(targets: list[Target]) -> str:
+    """A name's start, up to the first comma, gives the row, and the rest gives the column."""
+    cells: dict[str, dict[str, str]] = {}
+    for target in targets:
+        row, column = target.name.split(", ", 1)
+        cells.setdefault(row, {"at most": f"{target.limit:g}"})[column] = f"{target.value:.2f}"
+    columns = list(dict.fromkeys(column for row in cells.values() for column in row))
+    rows = [[name, *(row.get(column, "") for column in columns)] for name, row in cells.items()]
+    return f"\n{_table(['time', *columns], rows)}" if rows else ""
 
 
 def write(

@@ -47,7 +47,7 @@ class Result:
     high_us: float
     p99_us: float
     max_us: float
-    p10_us: float
+    min_us: float
     extra: dict[str, float] = field(default_factory=dict)
 
     def plus(self, **extra: float) -> "Result":
@@ -57,7 +57,7 @@ class Result:
 def summarise(team: Team, case: Case | None, rounds: list[list[float]]) -> Result:
     samples = np.concatenate(rounds) * 1e6
     medians = [float(np.median(seconds)) * 1e6 for seconds in rounds]
-    median, *others = np.percentile(samples, [50, 99, 100, 10]).tolist()
+    median, *others = np.percentile(samples, [50, 99, 100, 0]).tolist()
     spread = min(medians), max(medians)
     return Result(team.name, team.size, case, len(samples), median, *spread, *others)
 

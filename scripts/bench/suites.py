@@ -70,8 +70,7 @@ def megabyte(settings: Settings) -> Iterator[Result]:
     for ranks in settings.ranks:
         with settings.teams(("native", "native-in-mlx", "mlx", "floor"), ranks) as teams:
             entries = [(t, Case(MEGABYTE.size) if t.name == "floor" else MEGABYTE) for t in teams]
-            for result in interleave(settings, entries):
-                yield result.plus(p10_us=result.p10_us)
+            yield from interleave(settings, entries)
 
 
 def all_sum(settings: Settings) -> Iterator[Result]:

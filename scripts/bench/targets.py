@@ -32,6 +32,7 @@ class Target:
     relation: str
     limit: float
     floor_is_met: bool = False  # Nothing over TCP can go much below the floor, so that will do.
+    is_of_a_form: bool = False
 
     @property
     def verdict(self) -> str:
@@ -41,16 +42,22 @@ class Target:
 
 
 class _Medians:
-    """One suite's medians. Ratios are only taken within a suite, whose turns were interleaved."""
+    """One suite's medians. Ratios are only taken within a suite, whose turns were interleaved.
+
+    Against MLX, a ratio is of the fastest calls. Its threads spin, so on a few cores most of its
+    calls may wait out a time slice, which says nothing of a machine that has more.
+    """
 
     def __init__(self, results: list[Result]) -> None:
-        self._medians = {(r.contender, r.ranks, r.case): r.median_us for r in results}
+        self._results = {(r.contender, r.ranks, r.case): r for r in results}
 
     def ratio(
         self, top: tuple[str, Case], bottom: tuple[str, Case], ranks: int = 2
     ) -> float | None:
-        a, b = (self._medians.get((name, ranks, case)) for name, case in (top, bottom))
-        return a / b if a and b else None
+        a, b = (self._results.get((name, ranks, case)) for name, case in (top, bottom))
+        if not (a and b):
+            return None
+        return a.min_us / b.min_us if b.contender == "mlx" else a.median_us / b.median_us
 
 
 def evaluate(results: Mapping[str, list[Result]]) -> list[Target]:
@@ -111,7 +118,7 @@ def _shared(results: list[Result]) -> Iterator[Target]:
 def _calls(results: list[Result]) -> Iterator[Target]:
     ratio, case = _Medians(results).ratio, suites.form_case
     ways = {"awaited": suites.AWAITED, "blocking": suites.BLOCKING}
-    for ranks, (way, ours) in itertools.product(sorted({r.ranks for r in results}), ways.items()):
+    for ranks, (way, ours) in itertools.product(_ranks_in(results), ways.items()):
         rows = [(name, ours, "plain", form.limit) for name, form in FORMS.items() if form.limit]
         rows += [
             ("plain", "mpich-shared", "plain", 0.8),
@@ -121,17 +128,22 @@ def _calls(results: list[Result]) -> Iterator[Target]:
         for name, other, base, limit in rows:
             value = ratio((ours, case(name)), (other, case(base)), ranks)
             over = base if other == ours else "mpich"
-            yield from _target(f"{name} / {over}, {way}, {ranks} ranks", value, "<=", limit)
+            if value is not None:
+                label = f"{name} / {over}, {way}, {ranks} ranks"
+                yield Target(label, value, "<=", limit, is_of_a_form=True)
 
 
 def _megabyte(results: list[Result]) -> Iterator[Target]:
-    """By the fastest tenth of each one's calls, since MLX's ring often stalls on a few cores."""
-    fastest = {(r.contender, r.ranks): r.p10_us for r in results}
-    for (name, ranks), us in fastest.items():
-        if name.startswith("native") and ("mlx", ranks) in fastest:
-            yield Target(
-                f"{name} / mlx, 1 MB, {ranks} ranks", us / fastest["mlx", ranks], "<=", 0.5
-            )
+    ratio, case = _Medians(results).ratio, suites.MEGABYTE
+    for ranks, name in itertools.product(_ranks_in(results), ("native", "native-in-mlx")):
+        value = ratio((name, case), ("mlx", case), ranks)
+        yield from _target(f"{name} / mlx, 1 MB, {ranks} ranks", value, "<=", 0.5)
+        value = ratio((name, case), ("floor", Case(case.size)), ranks)
+        yield from _target(f"{name} / floor, 1 MB, {ranks} ranks", value, "<=", 1.15)
+
+
+def _ranks_in(results: list[Result]) -> list[int]:
+    return sorted({result.ranks for result in results})
 
 
 def _encrypted(results: list[Result]) -> Iterator[Target]:

@@ -7,12 +7,13 @@ import sys
 import numpy as np
 import pytest
 
-from scripts.bench import targets
+from scripts.bench import form_timing, targets
 from scripts.bench.case import KIB, MIB, Case
 from scripts.bench.contenders import CONTENDERS
+from scripts.bench.forms import FORMS
 from scripts.bench.inputs import Inputs
 from scripts.bench.rounds import Result
-from scripts.bench.suites import DEFAULT_SUITES
+from scripts.bench.suites import DEFAULT_SUITES, MEGABYTE
 from scripts.bench.team import ROOT
 
 
@@ -46,6 +47,21 @@ def test_the_check_sees_one_wrong_element():
     assert ranks[0].count_wrong(total) == 0
     total[-1] += 1
     assert ranks[0].count_wrong(total) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if not name.startswith("large")])
+def test_the_check_of_each_form_sees_the_result_of_another_call(name):
+    expected = FORMS[name].expected
+    assert form_timing.same(expected(0, 2, 1000), expected(0, 2, 1000))
+    assert not form_timing.same(expected(0, 2, 1015), expected(0, 2, 1000))
+
+
+def test_a_stall_of_mlx_meets_no_target():
+    ours, ring = (
+        Result(name, 2, MEGABYTE, 9, median, *[300] * 5)
+        for name, median in (("native", 300), ("mlx", 4000))
+    )
+    assert [each.verdict for each in targets.evaluate({"megabyte": [ours, ring]})] == ["MISSED"]
 
 
 @pytest.mark.parametrize(
