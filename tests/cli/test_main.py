@@ -6,7 +6,9 @@ from nuvec.cli import main
 from tests.support.command import run_nuvec
 
 
-@pytest.mark.parametrize("command", [[], ["launch"], ["doctor"], ["bench"], ["share"], ["keygen"]])
+@pytest.mark.parametrize(
+    "command", [[], ["launch"], ["serve"], ["doctor"], ["bench"], ["share"], ["keygen"]]
+)
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command, "--help"])

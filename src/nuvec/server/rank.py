@@ -89,10 +89,11 @@ class Rank:
             server = uvicorn.Server(config)
             # uvicorn lets requests finish on a signal, and then raises it again for these.
             for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, server.handle_exit)
+                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
             _say(f"Serving at http://{Address(front.host, front.listener.getsockname()[1])}/v1")
             await server.serve([front.listener])
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            if server.force_exit:  # A second Ctrl-C does not wait for requests.
+                raise KeyboardInterrupt
 
     async def work(self) -> None:
         """On a signal this rank leaves, and the others go on if they can."""
