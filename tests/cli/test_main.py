@@ -7,12 +7,12 @@ from tests.support.command import run_nuvec
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["launch"], ["serve"], ["doctor"], ["bench"], ["share"], ["keygen"]]
+    "command", ["", "launch", "serve", "doctor", "bench", "share", "pair", "keygen"]
 )
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main([*command, "--help"])
-    assert capsys.readouterr().out.startswith(" ".join(["usage: nuvec", *command]))
+        main([*command.split(), "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: nuvec {command}")
 
 
 def test_the_launcher_loads_neither_numpy_nor_the_groups():
@@ -44,6 +44,10 @@ def test_version_names_the_release(capsys):
         ("bench --op max", "--op goes with"),
         ("bench -n 2 --backend jaccl", "--emulated"),
         ("bench --emulated", "needs -n"),
+        ("pair --force", "go with a CODE"),
+        ("pair --address 127.0.0.1", "go with a CODE"),
+        ("pair 7K2M-X9QD", "not a pairing code"),
+        ("pair 7K2M-X9QD-4HTU", "not a pairing code"),
     ],
 )
 def test_a_wrong_command_line_ends_with_status_2_and_says_why(words, complaint, capsys):

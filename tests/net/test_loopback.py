@@ -26,7 +26,7 @@ from tests.support.variables import Variables
 NO_KEY = Options(timeout=3600)  # A rank that waited, and did not refuse, would fail the test.
 OUTSIDE = ["192.0.2.1", "2001:db8::1", "::ffff:192.0.2.1", "far.test", "localhost"]
 WILDCARDS = ["0.0.0.0", "::", "::ffff:0.0.0.0"]
-REFUSED = r"no key.*`nuvec keygen ~/\.config/nuvec/key`.*NUVEC_DISTRIBUTED_INSECURE=1"
+REFUSED = r"no key.*`nuvec pair`.*keygen ~/\.config/nuvec/key`.*NUVEC_DISTRIBUTED_INSECURE=1"
 NAMES = {
     "far.test": ["192.0.2.1"],
     "localhost": ["192.0.2.1"],

@@ -13,7 +13,7 @@ from nuvec.errors import NuvecError
 
 __all__ = ["main"]
 
-_COMMANDS = ("launch", "serve", "status", "doctor", "bench", "share", "trace", "keygen")
+_COMMANDS = ("launch", "serve", "status", "doctor", "bench", "share", "trace", "pair", "keygen")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         with contextlib.suppress(FileExistsError):  # If that is no folder, the next line says so.
             os.makedirs(os.path.dirname(path), mode=0o700)
-        _create_private(path, new_key() + "\n")
+        create_private(path, new_key())
     except FileExistsError:
         raise UsageError(
             f"{args.file} already exists. Remove it first, or choose another name.", status=1
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"cannot write {args.file!r}: {error.strerror}", status=1) from None
     if path == os.path.abspath(os.path.expanduser(keys.USER_FILE)):
-        advice = f"Copy it to {keys.USER_FILE} on every machine."
+        advice = "`nuvec pair` gives it to another machine."
     else:
         advice = f"Copy it to every machine, and set {keys.KEY_FILE} to its path."
     print(f"Wrote a new key to {args.file}. {advice}", file=sys.stderr)
@@ -50,12 +50,13 @@ def new_key() -> str:
     return secrets.token_hex(32)
 
 
-def _create_private(path: str, text: str) -> None:
+def create_private(path: str, key: str) -> None:
     # O_EXCL refuses a symbolic link too, even a dangling one.
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
-        with open(descriptor, "w", encoding="ascii") as file:
-            file.write(text)
+        with open(descriptor, "w", encoding="utf-8") as file:
+            print(key, file=file, flush=True)
+            os.fsync(descriptor)
     except OSError:
         os.unlink(path)  # A partly written key would be accepted as a shorter one.
         raise

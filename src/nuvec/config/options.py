@@ -51,8 +51,9 @@ TRACE = "NUVEC_DISTRIBUTED_TRACE"
 OPENSSL = "NUVEC_DISTRIBUTED_OPENSSL"
 
 HOW_TO_GET_A_KEY = (
-    f"Run `nuvec keygen {keys.USER_FILE}`, and copy that file to every machine, or give every rank "
-    f"the same {KEY} or {KEY_FILE}. init_with reads those only if it is given Options.from_env()."
+    "Run `nuvec pair` on one machine, and the line that it prints on another. Or run "
+    f"`nuvec keygen {keys.USER_FILE}` and copy that file to every machine, or give every rank the "
+    f"same {KEY} or {KEY_FILE}. init_with reads those only if it is given Options.from_env()."
 )
 
 
