@@ -6,10 +6,9 @@ import inspect
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import anyio
-import msgspec
 
 from nuvec.api.forming import check, form, formed
 from nuvec.api.group import Group
@@ -18,10 +17,10 @@ from nuvec.config import devices as matrices
 from nuvec.config.addresses import Address
 from nuvec.config.environment import JacclSetup
 from nuvec.config.options import Backend, Options, checked_options
-from nuvec.engines import native, verbs
+from nuvec.engines import verbs
 from nuvec.engines.verbs import Library
 from nuvec.errors import ConfigError, GroupTimeoutError
-from nuvec.forming import introduction
+from nuvec.forming.addresses import Card, meet
 from nuvec.net import service, sockets
 from nuvec.runtime.waiting import ctrl_c
 from nuvec.runtime.waiting.blocking import may_block, this_thread
@@ -31,6 +30,8 @@ __all__ = ["Config", "devices", "init_with", "is_available", "load_devices"]
 
 _Gathered: TypeAlias = Sequence[bytes] | bytes
 _AllGather: TypeAlias = Callable[[bytes], _Gathered | Awaitable[_Gathered]]
+
+_CARD_BYTES = 1024  # for all alike, since many all-gathers need equal lengths
 
 
 @dataclass(frozen=True)
@@ -124,27 +125,33 @@ async def init_with(
     return await _introduce_and_form(config, options, all_gather)
 
 
-async def _introduce_and_form(config: Config, options: Options, all_gather: _AllGather) -> Group:
-    async def swap(own: introduction.Card) -> list[introduction.Card]:
-        gathered = await _gather(all_gather, own.encode(), options.form_timeout)
-        return introduction.read_cards(gathered, config.size)
+class _CallersStore:
+    def __init__(self, config: Config, all_gather: _AllGather, seconds: float) -> None:
+        self.size, self.card = config.size, Card.with_no_hub(config.rank)
+        self._all_gather, self._seconds = all_gather, seconds
 
+    async def all_gather(self, data: bytes) -> Any:
+        gathered = await _gather(self._all_gather, data.ljust(_CARD_BYTES), self._seconds)
+        if isinstance(gathered, bytes | bytearray | memoryview):
+            whole = bytes(gathered)
+            return [whole[at : at + _CARD_BYTES] for at in range(0, len(whole), _CARD_BYTES)]
+        return gathered
+
+
+async def _introduce_and_form(config: Config, options: Options, all_gather: _AllGather) -> Group:
+    """Only the coordinator is chosen so. TCP alone can show that a rank or a cable is lost."""
     with descriptors.limit_named("form a group"):
-        card = introduction.Card.of(config.rank, native.ipv4_interfaces())
-    cards = await swap(card)
-    introduction.check_machines(cards, options)
-    listener = introduction.listen(cards, options) if config.rank == 0 else None
+        store = _CallersStore(config, all_gather, options.form_timeout)
+    _, ((first, *others), *_), listeners = await meet(store, options, listens=config.rank == 0)
     try:
-        port = listener.getsockname()[1] if listener else 0
-        cards = await swap(msgspec.structs.replace(card, port=port))
-        first, *others = introduction.coordinators(cards, config.rank)
+        if not first.port:
+            raise ConfigError(
+                "all_gather returned the values of its first call for its second too."
+            )
         setup, library = _setup(config, first), config._library
-        return await formed(
-            form(setup, options, [listener] if listener else [], library=library, fallbacks=others)
-        )
+        return await formed(form(setup, options, listeners, library=library, fallbacks=others))
     finally:
-        if listener:
-            service.call_soon(sockets.close_all, [listener])
+        service.call_soon(sockets.close_all, listeners)
 
 
 async def _gather(all_gather: _AllGather, data: bytes, seconds: float) -> object:

@@ -11,9 +11,8 @@ import trio
 
 import nuvec
 from nuvec import ConfigError, GroupTimeoutError, Options, jaccl
-from nuvec.config.addresses import Address
 from nuvec.engines.emulator import Cluster
-from nuvec.forming import introduction
+from nuvec.forming import addresses
 from tests.support.clusters import NATIVE, running
 from tests.support.forming import KEY
 
@@ -101,10 +100,9 @@ def test_it_needs_no_loop(cluster):
         assert list(threads.map(run, range(3), blocking_gathers(3))) == [6] * 3
 
 
-async def test_a_rank_goes_on_to_the_next_address_of_rank_0(cluster, coordinator, monkeypatch):
-    found = introduction.coordinators
-    dead = Address.parse(coordinator)
-    monkeypatch.setattr(introduction, "coordinators", lambda *given: [dead, *found(*given)])
+async def test_a_rank_goes_on_to_the_next_address_of_rank_0(cluster, monkeypatch):
+    found = addresses.dialling_hosts
+    monkeypatch.setattr(addresses, "dialling_hosts", lambda *given: ["::1", *found(*given)])
     formings = (join(cluster, *each) for each in enumerate(blocking_gathers(3)))
     assert await asyncio.gather(*map(summed, formings)) == [6] * 3
 

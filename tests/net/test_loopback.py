@@ -6,6 +6,7 @@ import re
 import socket
 import threading
 
+import msgspec
 import pytest
 
 from nuvec import ConfigError, GroupTimeoutError, Options, jaccl
@@ -15,7 +16,7 @@ from nuvec.cli import main
 from nuvec.config.addresses import Address
 from nuvec.config.environment import RendezvousSetup, RingSetup
 from nuvec.engines.emulator import Cluster
-from nuvec.forming import introduction, rendezvous
+from nuvec.forming import addresses, rendezvous
 from nuvec.forming.ring import form_ring
 from nuvec.forming.star import Purpose, form_star
 from nuvec.net import names, port_lookup, sockets
@@ -178,7 +179,7 @@ async def test_a_rendezvous_outside_is_refused(stopped, ports, host, rank, adver
 @on_service_loop
 async def test_an_address_that_a_peer_gives_is_refused(stopped, ports, monkeypatch):
     address = ports.address()
-    monkeypatch.setattr(rendezvous, "dialling_host", lambda *_: "192.0.2.1")
+    monkeypatch.setattr(addresses, "dialling_hosts", lambda *_: ["192.0.2.1"])
     meetings = (rendezvous.form_ring_at(address, rank, 2, NO_KEY) for rank in range(2))
     with await outcomes(*meetings) as errors:
         assert all(re.search(REFUSED, str(error)) for error in errors)
@@ -188,7 +189,7 @@ async def test_an_address_that_a_peer_gives_is_refused(stopped, ports, monkeypat
 @pytest.mark.parametrize("rank", [0, 1])
 async def test_jaccl_refuses_a_coordinator_or_a_card_from_outside(stopped, rank):
     def all_gather(own):
-        other = introduction.Card(1 - rank, "mini-2", ("192.0.2.2/24",)).encode()
+        other = msgspec.json.encode(addresses.Card(1 - rank, machine="mini-2"))
         return [other, own] if rank else [own, other]
 
     with Cluster(2, "mesh") as cluster:
@@ -202,9 +203,9 @@ async def test_jaccl_refuses_a_coordinator_or_a_card_from_outside(stopped, rank)
 
 async def test_the_status_is_asked_for_only_on_loopback(stopped):
     outside = [Address("192.0.2.1", 32323)]
-    for addresses, met_at in ((outside, []), ([], outside)):
+    for listed, met_at in ((outside, []), ([], outside)):
         with pytest.raises(ConfigError, match=REFUSED):
-            await status_at(addresses, NO_KEY, met_at)
+            await status_at(listed, NO_KEY, met_at)
     assert not stopped
 
 

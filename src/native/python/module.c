@@ -2,7 +2,6 @@
 
 #include <errno.h>
 
-#include "python/interfaces.h"
 #include "python/shared_memory.h"
 #include "python/tls.h"
 #include "python/verbs.h"
@@ -141,7 +140,6 @@ static struct PyModuleDef definition = {
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"reduce", reduce, METH_VARARGS, NULL},
                                  {"convert", convert, METH_VARARGS, NULL},
-                                 {"ipv4_interfaces", nv_ipv4_interfaces, METH_NOARGS, NULL},
                                  {"kernels", kernels, METH_NOARGS, NULL},
                                  {"watch_interrupts", nv_watch_interrupts, METH_O, NULL},
                                  {NULL, NULL, 0, NULL}},

@@ -3,7 +3,6 @@
 Not for users: any release may change it.
 """
 
-import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,9 +22,9 @@ from nuvec.api.group import Group, scope_of
 from nuvec.api.reductions import start_sum_of_shares
 from nuvec.api.scope import Scope, checked_tag
 from nuvec.api.sequence import open_sequence
-from nuvec.config.addresses import Address
 from nuvec.config.environment import RingSetup
 from nuvec.config.options import Options
+from nuvec.forming.addresses import Store, meet
 from nuvec.forming.member import members
 from nuvec.net.farewell import JobEnded, forming_with, has_served, is_ending
 from nuvec.net.service import in_own_thread
@@ -60,7 +59,7 @@ __all__ = [  # noqa: RUF022
     "JobEnded", "forming_with", "has_native_calls", "has_served", "heals", "is_ending",
     "leave_out_of_stats", "start_closing",
     # For adapters: standing in for another library's groups and handles
-    "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "init_on",
+    "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "init_at",
     "on_service_loop", "waitable_of",
     # For adapters: calls from native code
     "NativeSequence", "is_same", "is_stopped", "leave", "sequence_for", "untagged",
@@ -142,18 +141,14 @@ def start_closing(group: Group) -> None:
 
 
 @may_block
-async def init_on(
-    listener: socket.socket,
-    hosts: list[list[Address]],
-    rank: int,
-    options: Options,
-    members: Sequence[int] = (),
-) -> Group:
-    """As `init_with`, for a rank that is listening already. The group takes the socket.
+async def init_at(store: Store, options: Options, members: Sequence[int] = ()) -> Group:
+    """As `init_with`, for ranks that swap their addresses through a store.
 
-    If it is a part of a job, `members` has the job's number for each rank.
+    If the group is a part of a job, `members` has the job's number for each rank.
     """
-    return await formed(form(RingSetup(hosts, rank), options, [listener], members=members))
+    meeting = await meet(store, options)
+    setup = RingSetup(meeting.hosts, store.card.rank)
+    return await formed(form(setup, options, meeting.listeners, members=members))
 
 
 def allow_overlap(group: Group) -> None:

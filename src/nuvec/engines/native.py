@@ -4,7 +4,6 @@ import array
 import math
 from collections.abc import Callable
 from functools import partial
-from ipaddress import IPv4Interface
 from typing import Any
 
 import numpy as np
@@ -47,12 +46,6 @@ def require_built() -> None:
 def kernels() -> str:
     """The instruction set that reductions use on this CPU."""
     return _native.kernels()
-
-
-def ipv4_interfaces() -> list[IPv4Interface]:
-    """This machine's, where they are up."""
-    pairs = _native.ipv4_interfaces()
-    return [IPv4Interface((address, netmask.bit_count())) for address, netmask in pairs]
 
 
 def watch_interrupts(raises: bool) -> None:

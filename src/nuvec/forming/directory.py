@@ -7,7 +7,7 @@ from nuvec.config.addresses import Address
 from nuvec.config.environment import JacclSetup, RingSetup, Setup
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError
-from nuvec.forming.rendezvous import listen_on
+from nuvec.forming.addresses import listen_on
 from nuvec.net import loopback, names, sockets
 from nuvec.wire.membership import Record
 
@@ -36,11 +36,10 @@ class Directory:
         host = address.host
         if address.is_wildcard:  # It is on rank 0's machine.
             host = self._known[0][0].host if self._rank else "127.0.0.1"
-        elif address.is_link_local:  # The zone that it gave is an interface of its own.
-            _, percent, zone = self.own_hosts.get(rank, self.own_hosts.get(0, "")).partition("%")
-            if not zone:
+        elif address.is_link_local:
+            host = names.in_zone_of(host, self.own_hosts.get(rank, self.own_hosts.get(0, "")))
+            if "%" not in host:
                 return []  # until it has dialled this rank
-            host = host.partition("%")[0] + percent + zone
         return [Address(host, address.port)]
 
     def describe(self, rank: int) -> str:

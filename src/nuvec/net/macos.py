@@ -1,18 +1,12 @@
 """What gets in the way of a connection on macOS: ports that seem free, and advice for errors."""
 
 import errno
-import ipaddress
 import socket
 import sys
 import time
 from typing import Any
 
-try:
-    from nuvec import _native
-except ImportError:
-    _IS_BUILT = False
-else:
-    _IS_BUILT = True
+from nuvec.net import names
 
 AIRPLAY_PORTS = (5000, 7000)
 ALLOW_LOCAL_NETWORK = (
@@ -49,10 +43,8 @@ def _overlapping(host: str) -> list[str]:
     """The other addresses at which a listener would share callers with one at `host`."""
     if host not in ("0.0.0.0", "::"):
         return ["0.0.0.0" if "." in host else "::"]
-    hosts = ["127.0.0.1", *(["0.0.0.0", "::1"] if host == "::" else [])]
-    if _IS_BUILT:
-        hosts += [str(ipaddress.IPv4Address(ip)) for ip, _ in _native.ipv4_interfaces()]
-    return hosts
+    hosts = [str(each.ip) for each in names.ipv4_interfaces()]
+    return [*hosts, *(["0.0.0.0", "::1"] if host == "::" else [])]
 
 
 def _is_held(host: str, port: int) -> bool:

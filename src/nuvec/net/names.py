@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import os
 import socket
+from ipaddress import IPv4Interface
 from typing import Any
 
 import anyio
@@ -44,6 +45,38 @@ def host_of(sockaddr: tuple[Any, ...]) -> str:
 
 def is_loopback(ip: str) -> bool:
     return Address(ip, 0).is_loopback
+
+
+def without_zone(host: str) -> str:
+    return host.partition("%")[0]
+
+
+def in_zone_of(host: str, own: str) -> str:
+    """A peer's link-local address, for dialling from `own`. Its zone was the peer's interface."""
+    _, percent, zone = own.partition("%")
+    return without_zone(host) + percent + zone
+
+
+def ipv4_interfaces() -> list[IPv4Interface]:
+    """This machine's addresses, with their prefixes."""
+    return [IPv4Interface((each.ip, each.network_prefix)) for each in _own_ips() if each.is_IPv4]
+
+
+def as_own(host: str) -> str:
+    """An IP address in this machine's own zone, or "" if it is none of this machine's."""
+    for each in _own_ips():
+        own = each.ip if isinstance(each.ip, str) else host_of((each.ip[0], 0, 0, each.ip[2]))
+        if without_zone(own) == without_zone(host):
+            return own
+    return ""
+
+
+def _own_ips() -> list[Any]:
+    import ifaddr  # It may run a program to find the C library, which few jobs need to wait for.
+
+    # macOS gives its loopback interface fe80::1, which is also a likely choice for a cable.
+    adapters = sorted(ifaddr.get_adapters(), key=lambda adapter: adapter.name == "lo0")
+    return [each for adapter in adapters for each in adapter.ips]
 
 
 def leaves_machine(sock: socket.socket) -> bool:

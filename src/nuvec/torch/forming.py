@@ -10,11 +10,11 @@ from typing import Any
 import nuvec
 from nuvec.api import backends
 from nuvec.api.forming import check
-from nuvec.api.internal import init_on
+from nuvec.api.internal import init_at
 from nuvec.config import environment
 from nuvec.config.options import Backend, Options, given
 from nuvec.errors import ConfigError
-from nuvec.torch.store import swap_addresses
+from nuvec.torch.store import TorchStore
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def form(request: Any) -> Formed:
         if not members or list(members) == list(range(setup.size)):
             return _from_the_job(request.group_id, options, seconds)
     check(Backend.RING, options)
-    listener, hosts = swap_addresses(request.store, rank, size, seconds, options)
-    group = nuvec.wait(init_on(listener, hosts, rank, options, members))
+    store = TorchStore(request.store, rank, size, seconds, options)
+    group = nuvec.wait(init_at(store, options, members))
     return Formed(group, group, options)
 
 

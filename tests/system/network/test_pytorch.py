@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.namespaces import PORT
 from tests.support.processes import Nursery, set_variables
-from tests.system.network.test_keys import LONG, call_this_machine, listening
+from tests.system.network.test_keys import LONG, listening
 from tests.system.pytorch import ranks
 
 
@@ -21,8 +21,8 @@ def connect_to_store(host, rank):
     ranks.store = ranks.dist.TCPStore(host, PORT, is_master=rank == 0)
 
 
-def init_on_the_store(rank):
-    ranks.dist.init_process_group("nuvec", store=ranks.store, rank=rank, world_size=2)
+def init_on_the_store(rank, size=2):
+    ranks.dist.init_process_group("nuvec", store=ranks.store, rank=rank, world_size=size)
 
 
 @pytest.fixture
@@ -33,7 +33,6 @@ def two_machines(machines, place):
         for rank, process in enumerate(job):
             variables = {"MLX_HOSTFILE": None, "MLX_RANK": None, "RANK": rank, "WORLD_SIZE": 2}
             await process.run(set_variables, variables)
-            await process.run(call_this_machine, addresses[rank])
         return job, addresses
 
     return place_job
@@ -57,3 +56,15 @@ async def test_ranks_on_two_machines_need_a_key_or_insecure(
         assert await job[1].run(listening) == set()
     else:
         assert await job.run(ranks.sum_ranks) == [1, 1]
+
+
+async def test_ranks_may_meet_at_a_link_local_store(machines, place):
+    machines.link_local(3)
+    job = await place(["native"] * 3)
+    for rank, process in enumerate(job):
+        variables = {"MLX_HOSTFILE": None, "MLX_RANK": None, "RANK": rank, "WORLD_SIZE": 3}
+        await process.run(set_variables, variables)
+        await process.run(connect_to_store, f"fe80::1%en{rank}", rank)
+        process.start(init_on_the_store, rank, 3)
+    await job.replies()
+    assert await job.run(ranks.sum_ranks) == [3] * 3

@@ -14,18 +14,9 @@ import torch
 import torch.distributed as dist
 
 import nuvec
-from nuvec.config.addresses import Address
 from nuvec.engines.emulator import Cluster
 from nuvec.observe import recordings, tracing
-from nuvec.torch.store import (
-    Place,
-    _advertising,
-    _opened,
-    _own_place,
-    dialling_host,
-    listening_host,
-    swap_addresses,
-)
+from nuvec.torch.store import TorchStore
 from tests.support.forming import KEY
 from tests.support.leaks import shared_mappings
 from tests.support.processes import hostfile_text, set_variables
@@ -201,42 +192,11 @@ async def test_a_hostfile_serves_one_group_after_another_and_has_to_agree(start,
     assert "cannot go with min_size" in str(result)
 
 
-HERE, THERE = Place(""), Place("192.0.2.2", "192.0.2.1")
-A, B = Place("a", machine="a"), Place("192.0.2.2", machine="b")
-
-
-@pytest.mark.parametrize(
-    ("places", "listens", "dials"),
-    [
-        ([HERE, HERE], ["127.0.0.1"] * 2, ["127.0.0.1"] * 2),
-        ([THERE, THERE], ["127.0.0.1"] * 2, ["127.0.0.1"] * 2),
-        (
-            [HERE, THERE, THERE],
-            ["0.0.0.0", "192.0.2.2", "192.0.2.2"],
-            ["192.0.2.2", "192.0.2.2", "192.0.2.1"],
-        ),
-        (
-            [HERE, HERE, THERE],
-            ["0.0.0.0", "0.0.0.0", "192.0.2.2"],
-            ["127.0.0.1", "192.0.2.2", "192.0.2.1"],
-        ),
-        ([A, A], ["127.0.0.1"] * 2, ["127.0.0.1"] * 2),
-        ([A, A, B], ["0.0.0.0"] * 3, ["127.0.0.1", "192.0.2.2", "a"]),
-    ],
-)
-def test_each_rank_listens_where_the_one_before_it_dials(places, listens, dials):
-    size = len(places)
-    assert [listening_host(places, rank) for rank in range(size)] == listens
-    assert [dialling_host(places, rank, (rank + 1) % size) for rank in range(size)] == dials
-
-
 def test_a_store_carries_an_advertised_host_but_no_port():
-    places = [HERE, _advertising(THERE, "192.0.2.7")]
-    assert [dialling_host(places, rank, 1 - rank) for rank in (0, 1)] == ["192.0.2.7", "192.0.2.1"]
-    _, host = _opened(places, 1, nuvec.Options(key=KEY, advertise="192.0.2.7"))
-    assert Address(host, 0).is_wildcard
+    store = TorchStore(dist.HashStore(), 0, 1, 10, nuvec.Options(advertise="192.0.2.7"))
+    assert store.card.advertised == "192.0.2.7"
     with pytest.raises(nuvec.ConfigError, match="Give only the host"):
-        swap_addresses(dist.HashStore(), 0, 1, 10, nuvec.Options(advertise="192.0.2.7:32323"))
+        TorchStore(dist.HashStore(), 0, 1, 10, nuvec.Options(advertise="192.0.2.7:32323"))
 
 
 def on_a_machine_whose_name_hangs(name):
@@ -262,21 +222,4 @@ def test_nor_does_it_if_the_store_goes_by_that_name(monkeypatch):
     store = dist.TCPStore("localhost", 0, is_master=True)
     monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("it looked it up"))
-    assert _own_place(store) == HERE
-
-
-@pytest.mark.parametrize(("name", "told"), [("a.local", "a.local"), ("b", "b"), ("c", "192.0.2.3")])
-def test_among_several_machines_a_name_that_is_slow_is_passed_on(monkeypatch, name, told):
-    never = threading.Event()
-
-    def look_up(host):
-        if host != "c":
-            never.wait()
-        return "192.0.2.3"
-
-    monkeypatch.setattr(socket, "gethostbyname", look_up)
-    try:
-        place, _ = _opened([Place(name, machine=name), A], 0, nuvec.Options(key=KEY))
-    finally:
-        never.set()
-    assert place.host == told
+    assert TorchStore(store, 0, 1, 10, nuvec.Options()).card.is_at_hub
