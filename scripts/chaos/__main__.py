@@ -22,6 +22,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--healing", choices=["half", "all", "none"], default="half", help="the jobs with min_size"
     )
+    parser.add_argument("--wires", action="store_true", help="precede each fault with 8 of a wire")
     arguments = parser.parse_args()
     if min(arguments.faults, arguments.jobs, arguments.timeout) <= 0:
         parser.error("--faults, --jobs and --timeout must be positive")
@@ -41,8 +42,11 @@ async def _run(arguments: argparse.Namespace) -> Tally:
     async def take_jobs(nursery: Nursery) -> None:
         for number, faults in jobs:
             heals = number % 2 if arguments.healing == "half" else arguments.healing == "all"
-            run_job = healing.run_job if heals else rounds.run_job
-            await run_job(nursery, f"{arguments.seed}/{number}", faults, arguments.timeout, tally)
+            job = nursery, f"{arguments.seed}/{number}", faults, arguments.timeout, tally
+            if heals and not arguments.wires:
+                await healing.run_job(*job)
+            else:
+                await rounds.run_job(*job, only_wires=arguments.wires)
 
     with contextlib.closing(Nursery("scripts.chaos.healing", "cryptography.x509")) as nursery:
         async with asyncio.TaskGroup() as tasks:

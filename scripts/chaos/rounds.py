@@ -16,6 +16,7 @@ from tests.support.cuts import Detour
 from tests.support.processes import Hung, Job, Nursery, hostfile_text
 
 _KINDS = ("kill", "stop", "leave", "drop", "reset")
+_WIRE_FAULTS = 8  # in a round that has any. They come first, and must harm nobody
 _SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "leave": LEAVE}
 _ENDLESS = 1 << 60
 
@@ -29,9 +30,12 @@ class _Round:
     seed: int
     steps: int  # after which the ranks sit idle
     detour: Detour | None
+    wire_faults: int
 
 
-async def run_job(nursery: Nursery, seed: str, faults: int, timeout: float, tally: Tally) -> None:
+async def run_job(
+    nursery: Nursery, seed: str, faults: int, timeout: float, tally: Tally, only_wires: bool = False
+) -> None:
     draw = random.Random(seed)
     size, wires = draw.randint(2, 6), draw.randint(1, 2)
     choice = draw.choice([["native"], ["stream"], ["native", "stream"], ["native", "stream"]])
@@ -44,14 +48,14 @@ async def run_job(nursery: Nursery, seed: str, faults: int, timeout: float, tall
         job = await stack.enter_async_context(
             Job(nursery, engines, timeout=timeout, wires=wires, tcp=tcp, encrypt=encrypt)
         )
-        rounds = [await _draw_round(draw, job, stack) for _ in range(faults)]
+        rounds = [await _draw_round(draw, job, stack, only_wires) for _ in range(faults)]
         # A rank has all its rounds from the start, so it forms again without waiting for the rest.
         for rank in range(size):
             _enlist(job, rank, rounds)
         for number, round_ in enumerate(rounds):
             here = f"{where}, round {number}, {round_.kind} at rank {round_.rank}"
             try:
-                struck_at, reports = await _strike(job, round_, timeout)
+                struck_at, reports = await _strike(job, round_, timeout, tally)
             except Exception as error:
                 problem = "hang" if isinstance(error, Hung) else "crash"
                 notes = "".join(getattr(error, "__notes__", ()))
@@ -66,14 +70,18 @@ async def run_job(nursery: Nursery, seed: str, faults: int, timeout: float, tall
                 _enlist(job, round_.rank, rounds[number + 1 :])
 
 
-async def _draw_round(draw: random.Random, job: Job, stack: contextlib.AsyncExitStack) -> _Round:
-    kind, rank = draw.choice(_KINDS), draw.randrange(len(job))
+async def _draw_round(
+    draw: random.Random, job: Job, stack: contextlib.AsyncExitStack, only_wires: bool
+) -> _Round:
+    kind, rank = draw.choice(_KINDS[3:] if only_wires else _KINDS), draw.randrange(len(job))
     detour = None
     if kind in ("drop", "reset"):
         detour = await stack.enter_async_context(Detour(job.hosts, rank))
     steps = _ENDLESS if draw.random() < 0.85 else draw.randrange(10)
     dozer = draw.randrange(len(job)) if draw.random() < 0.2 else None
-    return _Round(kind, rank, draw.uniform(0, 0.3), dozer, draw.getrandbits(48), steps, detour)
+    delay, seed = draw.uniform(0, 0.3), draw.getrandbits(48)
+    wire_faults = _WIRE_FAULTS if detour and (only_wires or draw.random() < 0.25) else 0
+    return _Round(kind, rank, delay, dozer, seed, steps, detour, wire_faults)
 
 
 def _enlist(job: Job, rank: int, rounds: list[_Round]) -> None:
@@ -84,16 +92,42 @@ def _enlist(job: Job, rank: int, rounds: list[_Round]) -> None:
     job[rank].start(retire)
 
 
-async def _strike(job: Job, round_: _Round, timeout: float) -> tuple[float, dict[int, Report]]:
+async def _harry(detour: Detour, wires: int, round_: _Round, tally: Tally) -> None:
+    """Strike one wire again and again. One with no other beside it can only be reset or slowed."""
+    draw = random.Random(round_.seed)
+    wire = draw.randrange(wires)
+    for _ in range(round_.wire_faults):
+        kind = draw.choice(["reset", "flapping", "slow", *["dropping", "refusing"] * (wires - 1)])
+        if kind == "slow":
+            detour.slow(draw.uniform(1e6, 1e7), draw.randrange(wires))
+        elif kind == "dropping":
+            detour.silence(wire)
+        else:
+            for _ in range(3 if kind == "flapping" else 1):
+                detour.reset(wire, for_good=kind == "refusing")
+                await asyncio.sleep(draw.uniform(0, 0.05))
+        await asyncio.sleep(draw.uniform(0, 1.5 if kind == "dropping" else 0.4))
+        detour.mend()
+        await asyncio.sleep(draw.uniform(0.1, 0.3))
+        tally.wire_faults[kind] += 1
+
+
+async def _strike(
+    job: Job, round_: _Round, timeout: float, tally: Tally
+) -> tuple[float, dict[int, Report]]:
     await job.replies()
     if round_.dozer is not None:
         job[round_.dozer].signal(signal.SIGSTOP)
         await asyncio.sleep(timeout / 5)
         job[round_.dozer].signal(signal.SIGCONT)
     await asyncio.sleep(round_.delay)
-    victim, struck_at = job[round_.rank], time.monotonic()
     if round_.detour:
-        (round_.detour.silence if round_.kind == "drop" else round_.detour.reset)()
+        await _harry(round_.detour, len(job.hosts[0]), round_, tally)
+    victim, struck_at = job[round_.rank], time.monotonic()
+    if round_.detour and round_.kind == "drop":
+        round_.detour.silence()
+    elif round_.detour:
+        round_.detour.reset(for_good=True)
     else:
         victim.signal(_SIGNALS[round_.kind])
     witnesses = [rank for rank in range(len(job)) if round_.detour or rank != round_.rank]

@@ -13,6 +13,7 @@ class Tally:
     def __init__(self, timeout: float) -> None:
         self.checked = self.cancelled = 0
         self.problems: Counter[str] = Counter()
+        self.wire_faults: Counter[str] = Counter()  # which the group must outlive
         # Once two ranks have left, a third's goodbye may not get through, so a dial runs out.
         self._bounds = {"kill": 1, "reset": 1} | dict.fromkeys(_SLOW, timeout + 1)
         # With `min_size`, from the last survivor's `init_backend` until all have summed.
@@ -55,6 +56,9 @@ class Tally:
                 cells = " | ".join(f"{seconds:.2f} s" for seconds in marks)
                 over = sum(seconds > bound for seconds in times)
                 lines.append(f"| {kind} | {len(times)} | {cells} | {bound:g} s | {over} |")
+        if self.wire_faults:
+            kinds = ", ".join(f"{kind}: {count}" for kind, count in self.wire_faults.items())
+            lines += ["", f"and {self.wire_faults.total():,} faults of single wires ({kinds})"]
         if self._returns:
             median, longest = statistics.median(self._returns), max(self._returns)
             lines += ["", f"taking ranks back: median {median:.2f} s, longest {longest:.2f} s"]

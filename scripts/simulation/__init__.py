@@ -9,6 +9,7 @@ host.py      timers, dialling and closing
 program.py   one rank's run of a scenario
 checks.py    running a scenario, and what must hold afterwards
 healing.py   the membership protocol, under partitions, crashes and returns
+wires.py     one link, over wires that are lost, flap and slow down
 shrink.py    from a failing scenario to a short one
 mutants.py   faults to put into the protocol, to show that the checks can fail
 """

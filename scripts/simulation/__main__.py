@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from scripts.simulation import healing
+from scripts.simulation import healing, wires
 from scripts.simulation.checks import small_limits, violation_in
-from scripts.simulation.mutants import HEALING_MUTANTS, MUTANTS, RARE_MUTANTS
+from scripts.simulation.mutants import HEALING_MUTANTS, MUTANTS, RARE_MUTANTS, WIRE_MUTANTS
 from scripts.simulation.scenario import generate
 from scripts.simulation.shrink import report, shrink
 
@@ -40,6 +40,7 @@ class _Part:
 _PARTS = {
     "calls": _Part(first_failure, _shrunk, [*MUTANTS, *RARE_MUTANTS], 1),
     "healing": _Part(healing.first_failure, healing.report, HEALING_MUTANTS, 50),
+    "wires": _Part(wires.first_failure, wires.report, WIRE_MUTANTS, 50),
 }
 
 
@@ -75,7 +76,7 @@ def main() -> int:
         "--seeds",
         type=int,
         default=100_000,
-        help="default: 100,000; healing runs 1 in 50",
+        help="default: 100,000; healing and wires run 1 in 50",
     )
     parser.add_argument("--only", choices=_PARTS, help="run one part, with all the seeds")
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
+from nuvec.engines.stream.wires import Wires
 from nuvec.protocol.aborts import abort as aborts
 from nuvec.protocol.aborts import spans
 from nuvec.protocol.aborts.abort_round import Rounds
@@ -18,6 +19,7 @@ from nuvec.protocol.failure.roll_call import RollCall
 from nuvec.protocol.membership import membership
 from nuvec.protocol.membership.gossip import Gossip
 from nuvec.protocol.rank import Rank
+from nuvec.wire.schedule import Schedule
 
 
 def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
@@ -168,4 +170,27 @@ HEALING_MUTANTS = [
     survivors_are_not_awaited,
     a_ticket_is_good_for_ever,
     a_restarted_rank_stays_outdated,
+]
+
+
+def a_lost_connections_pieces_are_forgotten() -> AbstractContextManager[Any]:
+    def reset(original: Any, schedule: Any, wire: int, is_open: bool) -> None:
+        original(schedule, wire, is_open)
+        schedule.repeats.clear()
+
+    return _around(Schedule, "reset", reset)
+
+
+def a_stalled_wire_keeps_its_pieces() -> AbstractContextManager[Any]:
+    return _around(Schedule, "_review", lambda *given: None)
+
+
+def an_array_is_borrowed_after_its_call() -> AbstractContextManager[Any]:
+    return _around(Wires, "keep_copies", lambda *given: None)
+
+
+WIRE_MUTANTS = [
+    a_lost_connections_pieces_are_forgotten,
+    a_stalled_wire_keeps_its_pieces,
+    an_array_is_borrowed_after_its_call,
 ]

@@ -98,6 +98,12 @@ class Machines:
             rules = "".join(f'iifname "{side}{wire}" {_ACTIONS[how]}\n' for wire in wires)
             self._filter(end, rules)
 
+    def shape(self, rank, wire, megabits):
+        """Limit both directions of a cable from `rank` to the next."""
+        for end, side in ((rank, "next"), ((rank + 1) % len(self.names), "previous")):
+            limit = f"dev {side}{wire} root tbf rate {megabits}mbit burst 160kb latency 20ms"
+            _run("tc", "-n", self.names[end], "qdisc", "replace", *limit.split())
+
     def block(self, pairs, how):
         """For each sender's IP address and rank, "drop" or "reset" what that rank gets from it."""
         for sender, rank in pairs:

@@ -3,11 +3,12 @@
 #include <math.h>
 #include <string.h>
 
-enum { LEAST_PIECE = 4 << 10, LARGE_PIECE = 256 << 10, SMALL = 16 << 10, TICKS_PER_RENEWAL = 5 };
+enum { LEAST_PIECE = 4 << 10, LARGE_PIECE = 256 << 10, SMALL = 16 << 10 };
+enum { FIRST_CREDIT = 64 << 10, TICKS_PER_RENEWAL = 5 };
 
 static const double FIRST_RATE = 32e6, LEAST_RATE = 1e3;
 static const double PIECE_SECONDS = 0.002, MEMORY_SECONDS = 0.1, HORIZON_SECONDS = 0.1;
-static const double MARGIN_SECONDS = 0.02, PATIENCE_SECONDS = 0.4;
+static const double MARGIN_SECONDS = 0.02, PATIENCE_SECONDS = 0.4, DOUBT_SECONDS = 0.4;
 
 static nv_flight *flight_at(const nv_path *path, unsigned index) {
     return (nv_flight *)&path->flights[(path->first + index) % NV_MAX_FLIGHTS];
@@ -104,6 +105,10 @@ bool nv_schedule_gave_up(const nv_piece_schedule *self, int wire) {
 
 /* Choosing */
 
+static bool has_credit(const nv_path *path) {
+    return path->bytes_given - path->bytes_arrived < FIRST_CREDIT + path->bytes_arrived / 2;
+}
+
 static int earliest(const nv_piece_schedule *self, double now, nv_span *span) {
     double top_rate = LEAST_RATE, best_due = INFINITY;
     for (int i = 0; i < self->count; i++)
@@ -117,6 +122,7 @@ static int earliest(const nv_piece_schedule *self, double now, nv_span *span) {
         uint64_t length = NV_MAX((uint64_t)(path->rate * seconds), LEAST_PIECE);
         if (wanted < length + LEAST_PIECE / 4) length = wanted;
         double due = free_at(path, now) + (double)length / path->rate;
+        if (!has_credit(path)) due += MARGIN_SECONDS;
         if (due >= best_due) continue;
         best = i;
         best_due = due;
@@ -142,7 +148,7 @@ int nv_schedule_choose(nv_piece_schedule *self, uint64_t end, double now, nv_spa
     if (wire < 0) return -1;
     const nv_path *path = &self->paths[wire];
     bool is_booked = is_trusted(path) && path->clear_at > now + path->lag + HORIZON_SECONDS;
-    return path->count < (is_booked ? 1 : NV_MAX_FLIGHTS) ? wire : -1;
+    return path->count < (is_booked || !has_credit(path) ? 1 : NV_MAX_FLIGHTS) ? wire : -1;
 }
 
 bool nv_schedule_probe(const nv_piece_schedule *self, int wire, nv_span *span) {
@@ -168,6 +174,7 @@ void nv_schedule_commit(nv_piece_schedule *self, int wire, nv_span span, double 
     if (self->count == 1 && span.position != NV_PROBE &&
         (span.length < SMALL || path->count == NV_MAX_FLIGHTS))
         return;
+    path->bytes_given += span.length;
     nv_flight *flight = flight_at(path, path->count++);
     *flight = (nv_flight){.span = span, .number = path->numbered, .sent_at = now};
     if (is_measured(path)) forecast(path, flight);
@@ -175,9 +182,10 @@ void nv_schedule_commit(nv_piece_schedule *self, int wire, nv_span span, double 
 
 /* Measuring */
 
-static void measure_rate(nv_path *path, double bytes, double busy) {
+static void measure_rate(nv_path *path, double bytes, double busy, bool was_queued) {
     if (bytes < (busy < MARGIN_SECONDS ? SMALL : LEAST_PIECE)) return;
-    double weight = path->measured_for + PIECE_SECONDS;
+    bool may_be_burst = !was_queued && bytes > path->rate * busy;
+    double weight = may_be_burst ? DOUBT_SECONDS : path->measured_for + PIECE_SECONDS;
     path->rate = NV_MAX((path->rate * weight + bytes) / (weight + busy), LEAST_RATE);
     path->has_rate = true;
     path->measured_for = NV_MIN(path->measured_for + busy, MEMORY_SECONDS);
@@ -203,15 +211,16 @@ static void measure(nv_path *path, unsigned count, double arrived_at, double now
         cleared = start + (double)flight->span.length / path->rate;
         bytes += (double)flight->span.length;
     }
+    bool was_queued = lag - path->lag > PIECE_SECONDS;
     if (path->stalled) path->measured_for = 0;
-    else measure_rate(path, bytes, NV_MAX(arrived_at - started, 0));
+    else measure_rate(path, bytes, NV_MAX(arrived_at - started, 0), was_queued);
 }
 
 /* The pieces up to `receipted` have arrived. */
 static void take_receipt(nv_path *path, double arrived_at, double now) {
     unsigned count = 0;
     while (count < path->count && (int32_t)(path->receipted - flight_at(path, count)->number) >= 0)
-        count++;
+        path->bytes_arrived += flight_at(path, count++)->span.length;
     if (count && flight_at(path, count - 1)->number == path->receipted)
         measure(path, count, arrived_at, now);
     path->first += count;

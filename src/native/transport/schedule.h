@@ -29,6 +29,7 @@ typedef struct {
     nv_flight flights[NV_MAX_FLIGHTS]; /* circular */
     unsigned first, count;
     uint32_t numbered, receipted;
+    uint64_t bytes_given, bytes_arrived;
     double rate, measured_for;
     double lag, round_trip;                /* infinite until the first receipt */
     double recent_lag, recent_round_trip;  /* the least since the last renewal */

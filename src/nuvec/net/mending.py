@@ -9,6 +9,8 @@ import asyncio
 import enum
 import functools
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -22,6 +24,7 @@ from nuvec.net.stream import PlainStream, Stream, has_unacknowledged
 from nuvec.wire.status import WireStatus
 
 _WARN_AFTER = 0.5  # by then it is known whether the wire went, or the peer
+_SAME_OUTAGE = 3.0  # a wire that is lost again this soon is not logged again
 _EAGER_SECONDS, _LATE_PAUSE = 2.0, 1.0  # how long it dials at short intervals, and how often after
 _TIME_TO_RESUME = 3.0  # for a peer that has hung up, and has since answered a handshake
 
@@ -87,6 +90,7 @@ class Wire:
     is_encrypted: bool = False
     is_cut: bool = False  # by a test
     is_logged: bool = False  # its present outage
+    returned_at: float = -math.inf
 
 
 class Mender:
@@ -187,11 +191,11 @@ class Mender:
             self.review()
 
     async def _mend(self, wire: Wire) -> None:
-        began = anyio.current_time()
+        began = time.monotonic()
         for pause in sockets.backoff():
             if self._is_stopped or (state := self._state(wire)) == WireState.UP:
                 break
-            waited = anyio.current_time() - began
+            waited = time.monotonic() - began
             works = WireState.UP in map(self._state, self.wires)
             if works and waited >= _WARN_AFTER:
                 self._log_loss(wire, "Its other wires carry the link until it is back.")
@@ -231,14 +235,14 @@ class Mender:
         self._carrier.set_wire(self.peer, self.wires.index(wire), connections)
 
     def _log_loss(self, wire: Wire, outcome: str) -> None:
-        if not wire.is_logged:
+        if not wire.is_logged and time.monotonic() > wire.returned_at + _SAME_OUTAGE:
             wire.is_logged = True
             what = "has lost" if wire.connections else "has no answer on"
             logger.warning("rank %d %s %s. %s", self.rank, what, self._name(wire), outcome)
 
     def _log_return(self, wire: Wire) -> None:
         if wire.is_logged and not self._is_stopped:
-            wire.is_logged = False
+            wire.is_logged, wire.returned_at = False, time.monotonic()
             logger.info("rank %d uses %s again.", self.rank, self._name(wire))
 
     def _name(self, wire: Wire) -> str:

@@ -8,6 +8,8 @@
    deliver it much sooner. The peer drops what it has already.
 4. Every wire is probed at each tick. One that a busy link passes over gets bytes with its probe, so
    that it is noticed if it has become faster.
+5. A wire may take a burst far faster than it can go on. So a rate rises quickly only on pieces that
+   had to queue, and a new connection earns what it may have in flight by delivering.
 
 `src/native/transport/schedule.c` is the same in C.
 """
@@ -26,6 +28,8 @@ PIECE_SECONDS = 0.002  # which is about how far apart the wires finish
 SMALL = 16 << 10  # the time that fewer bytes take shows a wire's delay, and not its rate
 FIRST_RATE, LEAST_RATE = 32e6, 1e3  # bytes a second
 MEMORY_SECONDS = 0.1  # a rate is the mean over about this much busy time
+DOUBT_SECONDS = 0.4  # and over this much, for what may have been a burst
+FIRST_CREDIT = 64 << 10
 HORIZON_SECONDS = 0.1  # no wire is given more work than this
 MARGIN_SECONDS = 0.02  # "much sooner"
 PATIENCE_SECONDS = 0.4  # for a receipt, which may wait for the peer's next tick
@@ -60,6 +64,8 @@ class Path:
     flights: deque[Flight] = field(default_factory=deque)
     numbered: int = 0
     receipted: int = 0
+    bytes_given: int = 0
+    bytes_arrived: int = 0
     measured_for: float = 0.0
     lag: float = math.inf  # the delay one way, plus the difference between the clocks
     round_trip: float = math.inf
@@ -74,6 +80,10 @@ class Path:
     def is_trusted(self) -> bool:
         return self.is_open and not self.stalled and self.lag < math.inf
 
+    @property
+    def has_credit(self) -> bool:
+        return self.bytes_given - self.bytes_arrived < FIRST_CREDIT + self.bytes_arrived // 2
+
     def free_at(self, now: float) -> float:
         """When the first byte of a piece that is sent now would arrive."""
         return max(self.clear_at, now + self.lag)
@@ -86,6 +96,7 @@ class Path:
         flights = []
         while self.flights and self.flights[0].number <= self.receipted:
             flights.append(self.flights.popleft())
+            self.bytes_arrived += flights[-1].length
         if flights and flights[-1].number == self.receipted:
             self._measure(flights, arrived_at, now)
         self.arrived_at, self.moved_at, self.stalled = arrived_at, now, False
@@ -117,7 +128,8 @@ class Path:
         if self.stalled:
             self.measured_for = 0
         elif size >= (SMALL if busy < MARGIN_SECONDS else LEAST_PIECE):
-            weight = self.measured_for + PIECE_SECONDS
+            may_be_burst = lag - self.lag <= PIECE_SECONDS and size > self.rate * busy
+            weight = DOUBT_SECONDS if may_be_burst else self.measured_for + PIECE_SECONDS
             self.rate = max((self.rate * weight + size) / (weight + busy), LEAST_RATE)
             self.measured_for, self.has_rate = min(self.measured_for + busy, MEMORY_SECONDS), True
 
@@ -160,7 +172,7 @@ class Schedule:
             return None
         path = self.paths[wire]
         is_booked = path.is_trusted and path.clear_at > now + path.lag + HORIZON_SECONDS
-        is_full = len(path.flights) >= (1 if is_booked else MAX_FLIGHTS)
+        is_full = len(path.flights) >= (1 if is_booked or not path.has_credit else MAX_FLIGHTS)
         return None if is_full else (wire, position, length)
 
     def probe(self, wire: int) -> int | None:
@@ -185,6 +197,7 @@ class Schedule:
             # A wire with no rival is only measured, which needs no record of every piece.
             if self._is_alone and (length < SMALL or len(path.flights) == MAX_FLIGHTS):
                 return
+        path.bytes_given += length
         path.flights.append(Flight(position, length, path.numbered, now))
         if path.lag < math.inf:
             path.forecast(path.flights[-1])
@@ -242,7 +255,8 @@ class Schedule:
             length = max(int(path.rate * seconds), LEAST_PIECE)
             if wanted < length + LEAST_PIECE // 4:
                 length = wanted
-            offers.append((path.free_at(now) + length / path.rate, wire, length))
+            due = path.free_at(now) + length / path.rate
+            offers.append((due if path.has_credit else due + MARGIN_SECONDS, wire, length))
         return min(offers)[1:]
 
     def _is_owed(self, flight: Flight) -> bool:

@@ -21,8 +21,8 @@ from tests.support.programs import (
 @pytest.mark.parametrize("how", ["drop", "reset"])
 @pytest.mark.parametrize(
     ("size", "wires", "cut"),
-    [(2, 1, [0]), (4, 1, [0]), (2, 2, [1]), (4, 2, [0]), (4, 2, [1])],
-    ids=["2", "4", "2-second-wire", "4-first-wire", "4-second-wire"],
+    [(4, 1, [0]), (4, 2, [0, 1])],
+    ids=["one-wire", "both-wires"],
 )
 async def test_a_cut_link_fails_all_ranks_with_both_its_ends_and_they_form_again(
     machines, place, engine, size, wires, cut, how, busy

@@ -8,7 +8,7 @@ import ssl
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from nuvec.net import service
 from nuvec.net.mending import WireReport, WireState
@@ -19,6 +19,7 @@ from nuvec.wire.schedule import Schedule
 
 _SILENT_SECONDS = 1.0
 _READ_AHEAD = 68 << 10
+_READ_AHEAD_IN_BULK = 512  # a large piece is usually followed by another
 _COPIED = 68 << 10  # a batch up to this size is copied at once
 _MAX_PARTS = 64
 
@@ -37,6 +38,7 @@ class _Wire:
         self.staging = memoryview(bytearray(_READ_AHEAD if stream else 0))
         self.start = self.end = 0  # of what is staged
         self.position = self.left = 0  # of what is unread of the piece that is coming in
+        self.last_length = 0
         self.arrived, self.arrived_at = 0, 0.0
         self.unanswered_pieces = self.unanswered_bytes = 0
         self.owes_receipt = False
@@ -118,17 +120,28 @@ class Wires:
 
     def send(self, parts: list[Bytes]) -> bool:
         """Add to the stream. Returns what `flush` does."""
-        kept, confirmed = self._kept, self._schedule.confirmed
+        schedule, kept, confirmed = self._schedule, self._kept, self._schedule.confirmed
         while kept and kept[0][0] + len(kept[0][1]) <= confirmed:
             kept.popleft()
-        if sum(map(len, parts)) <= _COPIED:
+        start, size = self._end, sum(map(len, parts))
+        if size <= _COPIED:
             parts = [b"".join(parts)]
         else:
             self.borrows = True
         for part in parts:
             kept.append((self._end, part))
             self._end += len(part)
-        return self.flush()
+        wire = self._wires[0]
+        is_busy = wire.head or wire.out_left or schedule.repeats or schedule.assigned < start
+        is_full = self._end > confirmed + pieces.WINDOW or not 0 < size <= pieces.MAX_PIECE
+        if is_busy or is_full or len(self._wires) > 1 or not wire.state:
+            return self.flush()
+        # The usual case has nothing to choose.
+        schedule.commit(0, start, size, time.monotonic())
+        self.sent = self._end
+        self._begin(wire, start, size, parts)
+        self._is_written = not wire.out_left
+        return self._is_written
 
     def keep_copies(self) -> None:
         """Stop borrowing."""
@@ -176,21 +189,24 @@ class Wires:
         if self.flush() and not was_written:
             service.call_soon(self._writable.wake)
 
-    def _begin(self, wire: _Wire, position: int, length: int) -> None:
+    def _begin(self, wire: _Wire, position: int, length: int, parts: Sequence[Bytes] = ()) -> None:
         arrived, arrived_at = wire.arrived & 0xFFFFFFFF, int(wire.arrived_at * 1e6)
         self._told = self.received
         wire.head = HEADER.pack(position, self.received, arrived_at, arrived, length)
         wire.out_position, wire.out_left = position, length
         wire.unanswered_pieces = wire.unanswered_bytes = wire.owes_receipt = False
-        self._write(wire)
+        self._write(wire, parts)
         if wire.head or wire.out_left:
             service.call_soon(self._writable.wake)
 
-    def _write(self, wire: _Wire) -> None:
+    def _write(self, wire: _Wire, parts: Sequence[Bytes] = ()) -> None:
+        """`parts` are the whole piece, if they are at hand."""
         assert wire.stream is not None
         while wire.head or wire.out_left:
             try:
-                count = wire.stream.send_nowait(self._gather(wire))
+                count = wire.stream.send_nowait(
+                    [wire.head, *parts] if parts else self._gather(wire)
+                )
             except ssl.SSLError:
                 raise
             except OSError:
@@ -202,7 +218,7 @@ class Wires:
             if (of_stream := count - len(wire.head)) > 0:
                 wire.out_left -= of_stream
                 wire.out_position += of_stream * (wire.out_position != PROBE)
-            wire.head = wire.head[count:]
+            wire.head, parts = wire.head[count:], ()
 
     def _gather(self, wire: _Wire) -> list[Bytes]:
         """Zeros stand for a probe's bytes, and for those that the peer has got by another wire."""
@@ -260,14 +276,13 @@ class Wires:
         while wire.left or self._open_piece(wire):
             staged, ahead = wire.end - wire.start, wire.position - self.received
             if staged:
-                count = min(staged, wire.left, len(buffer) if not ahead else staged)
-                count = min(count, -ahead) if ahead < 0 else count
-                data = wire.staging[wire.start : wire.start + count]
+                most = len(buffer) if not ahead else -ahead if ahead < 0 else staged
+                count, start = min(staged, wire.left, most), wire.start
                 wire.start += count
                 if not ahead:
-                    buffer[:count] = data
+                    buffer[:count] = wire.staging[start : wire.start]
                 elif ahead > 0 and wire.position != PROBE:
-                    self._early.add(wire.position, bytes(data))
+                    self._early.add(wire.position, bytes(wire.staging[start : wire.start]))
             elif ahead:
                 if self._fill(wire):
                     continue
@@ -275,8 +290,13 @@ class Wires:
             elif not (count := self._receive(wire, buffer[: wire.left])):
                 return 0
             self._pass(wire, count)
-            if not ahead:
-                return count
+            if ahead:
+                continue
+            if staged and wire.left and count < len(buffer):  # The rest needs no second copy.
+                more = self._receive(wire, buffer[count : count + wire.left])
+                self._pass(wire, more)
+                count += more
+            return count
         return 0
 
     def _open_piece(self, wire: _Wire) -> bool:
@@ -289,7 +309,7 @@ class Wires:
             wire.start += HEADER.size
             if length:
                 pieces.check(position, length, self.received)
-            wire.position, wire.left = position, length
+            wire.position, wire.left, wire.last_length = position, length, length
             schedule = self._schedule
             schedule.receipt(self._current, confirmed, arrived, at, time.monotonic())
             if (
@@ -321,7 +341,8 @@ class Wires:
         size = wire.end - wire.start
         if size:
             wire.staging[:size] = wire.staging[wire.start : wire.end]
-        count = self._receive(wire, wire.staging[size:] if size else wire.staging)
+        is_bulk = not wire.left and wire.last_length > _READ_AHEAD
+        count = self._receive(wire, wire.staging[size : _READ_AHEAD_IN_BULK if is_bulk else None])
         wire.start, wire.end = 0, size + count
         return count
 
