@@ -10,6 +10,6 @@ inputs      the arrays that go in, and the check on what comes out
 targets     ratios against their limits
 report      JSON, tables and the plot
 
-files, imports, mlx_programs, pytorch, services, serving, sweep and trees are commands of
+files, imports, mlx_programs, pytorch, services, serving, sweep, trees and wires are commands of
 their own.
 """

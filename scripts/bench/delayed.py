@@ -39,7 +39,7 @@ def delayed(settings: Settings) -> Iterator[Result]:
 
 
 @contextlib.contextmanager
-def relayed(ranks: int, megabits: int = 0) -> Iterator[Placement]:
+def relayed(ranks: int, megabits: int = 0, delay_us: int = DELAY_US) -> Iterator[Placement]:
     with contextlib.ExitStack() as stack:
         program = Path(stack.enter_context(tempfile.TemporaryDirectory()), "relay")
         compiler = shlex.split(os.environ.get("CC", "cc"))
@@ -49,7 +49,7 @@ def relayed(ranks: int, megabits: int = 0) -> Iterator[Placement]:
         fronts = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in ports]
         descriptors = [front.fileno() for front in fronts]
         pairs = [str(number) for pair in zip(descriptors, ports, strict=True) for number in pair]
-        command = [str(program), str(DELAY_US), str(megabits), *pairs]
+        command = [str(program), str(delay_us), str(megabits), *pairs]
         stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors))
 
         def address(rank: int, peer: int) -> str:

@@ -33,8 +33,8 @@ def measure(mebibytes: int, megabits: int, rounds: int, engine: str) -> list[flo
     """Each round's share of the rate."""
     with (
         tempfile.TemporaryDirectory(prefix="nuvec-files-") as folder,
-        shaped_ring(1, megabits) as namespaces,
-        json_file(placement(namespaces, 1, _PORT).hostfiles[0]) as hostfile,
+        shaped_ring([megabits]) as machines,
+        json_file(placement(machines.names, [0], _PORT).hostfiles[0]) as hostfile,
     ):
         Path(folder, "0").mkdir()
         for number in range(_FILES):
@@ -48,7 +48,7 @@ def measure(mebibytes: int, megabits: int, rounds: int, engine: str) -> list[flo
             subprocess.Popen(
                 ["ip", "netns", "exec", name, *command], env=env, cwd=ROOT, stdout=subprocess.PIPE
             )
-            for name, env in zip(namespaces, environments, strict=True)
+            for name, env in zip(machines.names, environments, strict=True)
         ]
         outputs = [rank.communicate()[0] for rank in ranks]
         if any(rank.returncode for rank in ranks):

@@ -86,8 +86,8 @@ def shared(settings: Settings) -> Iterator[Result]:
 
 
 def encrypted(settings: Settings) -> Iterator[Result]:
-    """The same over TCP, with and without TLS."""
-    return _by_size(settings, ("native", "native-encrypted"), lambda size: [Case(size)])
+    """The same over TCP, with and without TLS, beside MLX's ring, which has none."""
+    return _by_size(settings, ("native", "native-encrypted", "mlx"), lambda size: [Case(size)])
 
 
 def dtypes(settings: Settings) -> Iterator[Result]:

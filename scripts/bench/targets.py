@@ -152,6 +152,8 @@ def _encrypted(results: list[Result]) -> Iterator[Target]:
         value = ratio(("native-encrypted", Case(size)), ("native", Case(size)))
         name = f"encrypted / plain, {format_size(size)}"
         yield from _target(name, value, "<=", 1.5 if size <= 64 * KIB else 2)
+        value = ratio(("native-encrypted", Case(size)), ("mlx", Case(size)))
+        yield from _target(f"encrypted / mlx, {format_size(size)}", value, "<=", 1)
 
 
 def _dtypes(results: list[Result]) -> Iterator[Target]:

@@ -79,6 +79,11 @@ class Worker:
     async def bytes_sent(self) -> int:
         return self._adapter.bytes_sent()
 
+    async def bytes_by_wire(self) -> list[int]:
+        """What a rank of a pair has sent."""
+        (link,) = self._adapter.group.stats()["links"].values()
+        return [wire["bytes_sent"] for wire in link["wires"]]
+
     async def cpu_seconds(self) -> float:
         return time.process_time()
 

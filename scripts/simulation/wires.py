@@ -89,7 +89,7 @@ class End:
 
     def work(self) -> None:
         self._link.clock = self.world.now + self._offset
-        while count := self.wires.receive_nowait(self._buffer):
+        while count := self._receive():
             if bytes(self._buffer[:count]) != _stream(self.wires.received - count, count):
                 raise Violation(f"wrong bytes before position {self.wires.received}")
             self.moved_at = self.world.now
@@ -107,6 +107,10 @@ class End:
         self._link.carry_heartbeats(self)
         self.work()
         self.world.after(_TICK, self.tick)
+
+    def _receive(self) -> int:
+        self.wires.look_at_all()
+        return self.wires.receive_nowait(self._buffer)
 
     def _on_report(self, header: control.Header, payload: bytes) -> None:
         raise Violation(f"the link was reported lost ({control.Reason(payload[0]).name})")

@@ -101,6 +101,7 @@ class Machines:
     def shape(self, rank, wire, megabits):
         """Limit both directions of a cable from `rank` to the next."""
         for end, side in ((rank, "next"), ((rank + 1) % len(self.names), "previous")):
+            # The bucket holds two of the kernel's 64 KiB packets; a smaller one has them cut up.
             limit = f"dev {side}{wire} root tbf rate {megabits}mbit burst 160kb latency 20ms"
             _run("tc", "-n", self.names[end], "qdisc", "replace", *limit.split())
 

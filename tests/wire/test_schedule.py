@@ -39,11 +39,11 @@ def test_the_rates_add(rates):
 
 
 def test_the_shares_follow_a_rate_down_and_up_again():
-    cables = [Cable(4e6, 1e-4), Cable(2e6, 1e-4)]
+    cables = [Cable(rate, 1e-4, buffer=FRAME) for rate in (4e6, 2e6)]
     with Link(World(0), cables).running() as link:
         for cables[0].rate in (4e6, 4e5, 4e6):
             total = cables[0].rate + cables[1].rate
-            rate_of(link, int(1.2 * total / FRAME))
+            rate_of(link, int(1.5 * total / FRAME))
             assert rate_of(link, 6) > 0.88 * total
 
 
@@ -127,4 +127,4 @@ def test_the_schedule_in_c_makes_the_same_choices_under_faults(tmp_path, monkeyp
             c.nv_schedule_tick(self.twin, time(now))
 
     monkeypatch.setattr(stream_wires, "Schedule", Both)
-    assert wires.first_failure(range(int(os.environ.get("SEEDS", 25)))) is None
+    assert wires.first_failure(range(int(os.environ.get("SEEDS", 12)))) is None

@@ -184,8 +184,8 @@ void nv_schedule_commit(nv_piece_schedule *self, int wire, nv_span span, double 
 
 static void measure_rate(nv_path *path, double bytes, double busy, bool was_queued) {
     if (bytes < (busy < MARGIN_SECONDS ? SMALL : LEAST_PIECE)) return;
-    bool may_be_burst = !was_queued && bytes > path->rate * busy;
-    double weight = may_be_burst ? DOUBT_SECONDS : path->measured_for + PIECE_SECONDS;
+    double weight = path->measured_for;
+    if (bytes > path->rate * busy) weight = was_queued ? weight + PIECE_SECONDS : DOUBT_SECONDS;
     path->rate = NV_MAX((path->rate * weight + bytes) / (weight + busy), LEAST_RATE);
     path->has_rate = true;
     path->measured_for = NV_MIN(path->measured_for + busy, MEMORY_SECONDS);
@@ -227,6 +227,9 @@ static void take_receipt(nv_path *path, double arrived_at, double now) {
     path->count -= count;
     path->arrived_at = arrived_at;
     path->moved_at = now;
+    if (!path->stalled) return;
+    path->bytes_given -= path->bytes_arrived;
+    path->bytes_arrived = 0;
     path->stalled = false;
 }
 

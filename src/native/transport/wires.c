@@ -10,6 +10,7 @@
 enum {
     RECEIPT_BYTES = 16 << 10, RECEIPT_BYTES_ALONE = 1 << 20, RECEIPT_PIECES = 64,
     MOST_EARLY = 8 * NV_WINDOW, MAX_PARTS = 64,
+    QUIET_AFTER = 64, QUIET_TURN = 16, /* in looks at a wire */
 };
 static const double SILENT_SECONDS = 1.0;
 
@@ -31,6 +32,7 @@ typedef struct {
     double arrived_at;
     size_t unanswered_bytes;
     bool owes_receipt;
+    unsigned empty_looks; /* in a row */
 
     double silence;
     nv_wire_report report;
@@ -45,6 +47,7 @@ typedef struct {
     early *first_early, *last_early; /* by position */
     size_t early_bytes;
     int current; /* the wire that is read first */
+    wire *latest; /* the last that had the stream's next bytes */
     wire *peeked; /* what the last peek showed, or NULL for the first early bytes */
     wire wires[];
 } wires;
@@ -186,7 +189,7 @@ static ssize_t write_parts(nv_transport *transport, const struct iovec *parts, i
 /* Takes what the reader has returned. The end of a connection becomes 0. */
 static ssize_t checked(wires *self, wire *one, ssize_t count) {
     if (count > 0) {
-        one->silence = 0;
+        one->silence = one->empty_looks = 0;
         if (one->may_write) set_state(self, one, NV_WIRE_UP);
     }
     if (count >= 0) return count;
@@ -316,6 +319,16 @@ static void advance(wires *self, size_t length) {
         self->wires[self->current].owes_receipt = transport->has_own_output = true;
 }
 
+/* Each look is a system call, which a small call that waits on another wire would pay for. Nothing
+ * is missed: whatever comes to a wire that was found empty ends the engine's poll. */
+static bool skips(wires *self, wire *one) {
+    return ++one->empty_looks > QUIET_AFTER && one != self->latest && one->empty_looks % QUIET_TURN;
+}
+
+static void look_at_all(wires *self) {
+    for (int i = 0; i < self->transport.wires; i++) self->wires[i].empty_looks |= QUIET_TURN - 1;
+}
+
 /* Reads into `to`, or if that is NULL, peeks. */
 static ssize_t next_bytes(wires *self, const uint8_t **bytes, void *to, size_t length) {
     ssize_t count = (ssize_t)peek_early(self, bytes);
@@ -323,7 +336,8 @@ static ssize_t next_bytes(wires *self, const uint8_t **bytes, void *to, size_t l
     if (count && to) memcpy(to, *bytes, (size_t)(count = NV_MIN(count, (ssize_t)length)));
     for (int tries = self->transport.wires; !count && tries; tries--) {
         wire *one = self->peeked = &self->wires[self->current];
-        if ((count = reach(self, one, to ? 0 : length)) > 0) {
+        if (!skips(self, one) && (count = reach(self, one, to ? 0 : length)) > 0) {
+            self->latest = one;
             size_t wanted = NV_MIN(length, one->in.length);
             count = checked(self, one, to ? nv_reader_read(&one->reader, to, wanted)
                                           : nv_reader_peek(&one->reader, bytes, wanted));
@@ -354,6 +368,7 @@ static ssize_t read_into(nv_transport *transport, void *to, size_t length) {
 /* The rest */
 
 static void watch(nv_transport *transport, struct pollfd *watched, bool reading) {
+    look_at_all((wires *)transport);
     for (int i = 0; i < transport->wires; i++) {
         const wire *one = &((wires *)transport)->wires[i];
         short events = (short)((reading ? POLLIN : 0) | (one->out_left ? POLLOUT : 0));
@@ -370,6 +385,7 @@ static void tick(nv_transport *transport, double elapsed) {
     wires *self = (wires *)transport;
     nv_schedule_tick(&self->schedule, nv_now());
     send_receipts(self);
+    look_at_all(self);
     for (wire *one = self->wires; one < self->wires + transport->wires; one++)
         if ((one->silence += elapsed) > SILENT_SECONDS && one->may_write)
             set_state(self, one, NV_WIRE_SILENT);
@@ -381,6 +397,7 @@ static void tick(nv_transport *transport, double elapsed) {
 static bool flushed(nv_transport *transport) {
     wires *self = (wires *)transport;
     const uint8_t *bytes;
+    look_at_all(self);
     if (peek(transport, &bytes, 0)) return true;
     if (self->told != transport->received) send_receipts(self);
     bool may_write = false;

@@ -9,7 +9,7 @@
 4. Every wire is probed at each tick. One that a busy link passes over gets bytes with its probe, so
    that it is noticed if it has become faster.
 5. A wire may take a burst far faster than it can go on. So a rate rises quickly only on pieces that
-   had to queue, and a new connection earns what it may have in flight by delivering.
+   had to queue, and a new or stalled connection earns what it may have in flight by delivering.
 
 `src/native/transport/schedule.c` is the same in C.
 """
@@ -99,6 +99,8 @@ class Path:
             self.bytes_arrived += flights[-1].length
         if flights and flights[-1].number == self.receipted:
             self._measure(flights, arrived_at, now)
+        if self.stalled:
+            self.bytes_given, self.bytes_arrived = self.bytes_given - self.bytes_arrived, 0
         self.arrived_at, self.moved_at, self.stalled = arrived_at, now, False
 
     def renew(self) -> None:
@@ -128,8 +130,10 @@ class Path:
         if self.stalled:
             self.measured_for = 0
         elif size >= (SMALL if busy < MARGIN_SECONDS else LEAST_PIECE):
-            may_be_burst = lag - self.lag <= PIECE_SECONDS and size > self.rate * busy
-            weight = DOUBT_SECONDS if may_be_burst else self.measured_for + PIECE_SECONDS
+            weight = self.measured_for
+            if size > self.rate * busy:
+                was_queued = lag - self.lag > PIECE_SECONDS
+                weight = weight + PIECE_SECONDS if was_queued else DOUBT_SECONDS
             self.rate = max((self.rate * weight + size) / (weight + busy), LEAST_RATE)
             self.measured_for, self.has_rate = min(self.measured_for + busy, MEMORY_SECONDS), True
 
@@ -245,19 +249,26 @@ class Schedule:
         return not self._is_alone and not (flights and self._is_owed(flights[-1]))
 
     def _earliest(self, wanted: int, now: float) -> tuple[int, int]:
-        trusted = [(wire, path) for wire, path in enumerate(self.paths) if path.is_trusted]
-        if not trusted:
-            others = [(path.stalled, wire) for wire, path in enumerate(self.paths) if path.is_open]
-            return min(others, default=(True, -1))[1], min(wanted, SMALL)
-        seconds = min(PIECE_SECONDS, LARGE_PIECE / max(path.rate for _, path in trusted))
-        offers = []
-        for wire, path in trusted:
+        seconds = 0.0  # A small piece is never cut, so it need not know.
+        if wanted >= LEAST_PIECE + LEAST_PIECE // 4:
+            top_rate = max((p.rate for p in self.paths if p.is_trusted), default=LEAST_RATE)
+            seconds = min(PIECE_SECONDS, LARGE_PIECE / top_rate)
+        best, best_due = None, math.inf
+        for wire, path in enumerate(self.paths):
+            if not path.is_trusted or now + path.lag >= best_due:
+                continue
             length = max(int(path.rate * seconds), LEAST_PIECE)
             if wanted < length + LEAST_PIECE // 4:
                 length = wanted
             due = path.free_at(now) + length / path.rate
-            offers.append((due if path.has_credit else due + MARGIN_SECONDS, wire, length))
-        return min(offers)[1:]
+            if not path.has_credit:
+                due += MARGIN_SECONDS
+            if due < best_due:
+                best, best_due = (wire, length), due
+        if best:
+            return best
+        others = [(path.stalled, wire) for wire, path in enumerate(self.paths) if path.is_open]
+        return min(others, default=(True, -1))[1], min(wanted, SMALL)
 
     def _is_owed(self, flight: Flight) -> bool:
         is_confirmed = flight.position + flight.length <= self.confirmed
@@ -270,8 +281,10 @@ class Schedule:
     def _review(self, now: float) -> None:
         """Give up the pieces that another wire would deliver much sooner."""
         for path in self.paths:
+            if not (path.flights and (path.stalled or path.lag < math.inf)):
+                continue
             others = [other for other in self.paths if other is not path and other.is_trusted]
-            if not (others and path.flights and (path.stalled or path.lag < math.inf)):
+            if not others:
                 continue
             best = min(others, key=lambda other: other.free_at(now))
             instead = best.free_at(now) + MARGIN_SECONDS

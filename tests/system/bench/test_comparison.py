@@ -1,6 +1,7 @@
 """The comparison benchmark works. Needs its peers, a C compiler, and root for shaped links."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -31,11 +32,24 @@ def test_a_quick_run_covers_every_suite_and_contender(tmp_path):
     assert "MLX ring" in (tmp_path / "all_sum.svg").read_text()
 
 
+def _namespaces():
+    return set(os.listdir("/run/netns")) if os.path.isdir("/run/netns") else set()
+
+
 def test_shaped_links_hold_their_rate_and_are_removed_afterwards(tmp_path):
+    before = _namespaces()
     rows = run_quickly(tmp_path, "shaped", "--contenders", "native,mlx")["suites"]["shaped"]
     assert len(rows) == 4
     assert all(0 < row["extra"]["most_used"] < 1.05 for row in rows)
-    assert "nuvec-bench" not in subprocess.check_output(["ip", "netns", "list"], text=True)
+    assert _namespaces() <= before
+
+
+def test_the_benchmark_of_wires_gives_a_figure_for_each_goal():
+    command = [sys.executable, "-m", "scripts.bench.wires", "--contenders", "native"]
+    command += ["--rates", "400,200", "--ranks", "2", "--mib", "8", "--rounds", "1"]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    figures = [float(line.split("|")[2]) for line in lines if line.startswith("| native")]
+    assert len(figures) == 14 and np.isfinite(figures).all()
 
 
 def test_the_check_sees_one_wrong_element():

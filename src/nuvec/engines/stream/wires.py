@@ -22,6 +22,7 @@ _READ_AHEAD = 68 << 10
 _READ_AHEAD_IN_BULK = 512  # a large piece is usually followed by another
 _COPIED = 68 << 10  # a batch up to this size is copied at once
 _MAX_PARTS = 64
+_QUIET_AFTER, _QUIET_TURN = 16, 16  # in looks at a wire
 
 
 class _Wire:
@@ -42,6 +43,7 @@ class _Wire:
         self.arrived, self.arrived_at = 0, 0.0
         self.unanswered_pieces = self.unanswered_bytes = 0
         self.owes_receipt = False
+        self.empty_looks = 0  # in a row
 
 
 class Wires:
@@ -65,6 +67,7 @@ class Wires:
         self._receipt_bytes = pieces.RECEIPT_BYTES if count > 1 else pieces.RECEIPT_BYTES_ALONE
         self._has_own_output = False
         self._current = 0  # the wire that is read first
+        self._latest = 0  # the last that had the stream's next bytes
         self._readable, self._writable = Watch(writing=False), Watch(writing=True)
 
     def set(self, index: int, stream: Stream | None) -> None:
@@ -98,6 +101,7 @@ class Wires:
 
     def is_confirmed(self) -> bool:
         """Whether closing would lose nothing. Only once the peer's stream has ended."""
+        self.look_at_all()
         self.receive_nowait(memoryview(bytearray(1)))
         if self._told != self.received:
             for wire in self._wires:
@@ -131,13 +135,15 @@ class Wires:
         for part in parts:
             kept.append((self._end, part))
             self._end += len(part)
-        wire = self._wires[0]
-        is_busy = wire.head or wire.out_left or schedule.repeats or schedule.assigned < start
-        is_full = self._end > confirmed + pieces.WINDOW or not 0 < size <= pieces.MAX_PIECE
-        if is_busy or is_full or len(self._wires) > 1 or not wire.state:
+        now = time.monotonic()
+        piece = schedule.choose(self._end, now)
+        if piece is None or piece[1:] != (start, size) or schedule.repeats or not self._is_written:
             return self.flush()
-        # The usual case has nothing to choose.
-        schedule.commit(0, start, size, time.monotonic())
+        # The usual case: it is one piece, and nothing else is waiting.
+        wire = self._wires[piece[0]]
+        if wire.head or wire.out_left:
+            return self.flush()
+        schedule.commit(*piece, now)
         self.sent = self._end
         self._begin(wire, start, size, parts)
         self._is_written = not wire.out_left
@@ -252,7 +258,14 @@ class Wires:
         count = self._early.read(self.received, buffer) if self._early.heap else 0
         if not count:
             for _ in self._wires:
-                if count := self._read(self._wires[self._current], buffer):
+                wire = self._wires[self._current]
+                # A small call that waits on one wire should not pay for a look at each of the
+                # others. Whatever comes to those ends the reader task's wait, so none is missed.
+                wire.empty_looks += 1
+                is_quiet = self._current != self._latest and wire.empty_looks > _QUIET_AFTER
+                is_skipped = is_quiet and wire.empty_looks % _QUIET_TURN
+                if not is_skipped and (count := self._read(wire, buffer)):
+                    self._latest = self._current
                     break
                 self._current = (self._current + 1) % len(self._wires)
         elif self.received - self._told >= pieces.RECEIPT_BYTES_ALONE:
@@ -269,7 +282,13 @@ class Wires:
                 if count := self.receive_nowait(buffer):
                     return count
                 sockets = [each.stream.socket for each in self._wires if each.stream]
+                self.look_at_all()
             await self._readable.wait([] if self.muted else sockets)
+
+    def look_at_all(self) -> None:
+        """Have the next read skip no wire."""
+        for wire in self._wires:
+            wire.empty_looks |= _QUIET_TURN - 1
 
     def _read(self, wire: _Wire, buffer: memoryview) -> int:
         """Read a wire until it gives the stream's next bytes, or has no more."""
@@ -364,6 +383,6 @@ class Wires:
         elif wire.state is WireState.SILENT:
             wire.state = WireState.UP
             self._on_news()
-        wire.silence = 0.0
+        wire.silence = wire.empty_looks = 0
         wire.bytes_received += count
         return count
