@@ -40,7 +40,9 @@ class CallSequence:
 
 @final
 class Program:
-    def __new__(cls, rows: bytes, links: int, reduction: int, element: int, /) -> Program: ...
+    def __new__(
+        cls, rows: bytes, links: int, reduction: int, element: int, count: int = ..., /
+    ) -> Program: ...
 
 @final
 class Engine:
@@ -104,7 +106,7 @@ class Queue:
         yield_seconds: float,
         reference: object,
         kinds: tuple[type, type, type, type, type],
-        current_task: Callable[[], object],
+        tasks: tuple[Callable[..., object], Callable[..., object], Callable[..., object]],
         /,
     ) -> Queue: ...
     def enqueue(self, request: Any, tag: Any, view: Any, timeout: float, rest: Any, /) -> Any: ...

@@ -21,7 +21,7 @@ def raising(error):
 
 
 async def test_a_cancels_copy_that_runs_out_of_memory_fails_the_group(tcp, monkeypatch):
-    monkeypatch.setattr(operations, "_copy", raising(MemoryError()))
+    monkeypatch.setattr(operations, "copy_of", raising(MemoryError()))
     async with running(tcp, 3) as ranks:
         waiting = ranks[1].all_sum(np.ones(MIB))
         ranks[0].all_sum(np.ones(MIB)).close()
@@ -58,14 +58,14 @@ async def test_an_exception_in_the_background_fails_the_group_with_the_cause(tcp
 
 @pytest.mark.every_loop
 async def test_a_large_cancel_copies_off_the_loop_and_ends_only_after_that(tcp, monkeypatch):
-    copy, copying, may_copy = operations._copy, threading.Event(), threading.Event()
+    copy, copying, may_copy = operations.copy_of, threading.Event(), threading.Event()
 
     def slow_copy(array):
         copying.set()
         assert may_copy.wait(20)
         return copy(array)
 
-    monkeypatch.setattr(operations, "_copy", slow_copy)
+    monkeypatch.setattr(operations, "copy_of", slow_copy)
     async with running(tcp, 2) as (early, late):
         x = np.ones(MIB)
         task = asyncio.create_task(early.all_sum(x, out=x))

@@ -88,9 +88,8 @@ static const char *make_program(attempt *self, int64_t bytes) {
         return nv_program_init(&self->program, &step, sizeof step, links, NV_SUM, NV_U8);
     }
     const nv_collective *how = &self->sequence->collectives[call->kind][call->element];
-    if (!how->templates) return "there is no such call for this dtype";
-    return nv_template_scale(how->templates, call->count * how->scale, &self->program, links,
-                             how->reduction, how->element);
+    return nv_template_scale(how->templates, how->bytes, call->count * how->scale, &self->program,
+                             links, how->reduction, how->element);
 }
 
 static bool check_arguments(attempt *self) {
@@ -347,7 +346,7 @@ bool nv_sequence_call(nv_caller *caller, const nv_call *call, char message[NV_ME
     if (engine->stopped) nv_sequence_end(sequence, &closed, &closed);
     bool had_failed = sequence->has_failed_call, started = start(&self);
     nv_engine_leave(engine);
-    if (started && !self.op->done) nv_engine_poll(engine, self.op);
+    if (started && !self.op->done) nv_engine_poll(engine, self.op, false);
     if (started && !self.op->done) sleep_until_done(&self);
 
     bool complete = started && self.op->complete;

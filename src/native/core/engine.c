@@ -85,16 +85,18 @@ void nv_engine_leave_started(nv_engine *engine, const nv_op *op) {
         nv_engine_leave(engine);
 }
 
-void nv_engine_poll(nv_engine *engine, nv_op *op) {
+void nv_engine_poll(nv_engine *engine, nv_op *op, bool any) {
     const nv_tuning *tuning = &engine->tuning;
     nv_engine_enter(engine);
     double now = nv_now(), started_at = now, moved_at = now;
     double patience = engine->spin_is_futile ? 0 : tuning->caller_spin;
+    uint64_t ended = engine->ended;
     while (!op->done && op->supplied && !nv_is_large(engine, op)) {
         bool moved = full_pass(engine, true);
         now = nv_now();
         if (moved) engine->moved_at = moved_at = now;
-        if (op->done || now - started_at > tuning->caller_limit) break;
+        if (op->done || (any && engine->ended != ended) || now - started_at > tuning->caller_limit)
+            break;
         if (moved) continue;
         if (now - moved_at >= patience) {
             engine->spin_is_futile = true;

@@ -27,7 +27,7 @@ void nv_engine_leave(nv_engine *engine);
 /* Leaves after starting `op`. A burst of calls puts off the write, so that they share it. */
 void nv_engine_leave_started(nv_engine *engine, const nv_op *op);
 
-/* Works on the calling thread for a bounded time. */
-void nv_engine_poll(nv_engine *engine, nv_op *op);
+/* Works on the calling thread for a bounded time, until `op` ends, or with `any`, any operation. */
+void nv_engine_poll(nv_engine *engine, nv_op *op, bool any);
 
 #endif

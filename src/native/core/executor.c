@@ -42,6 +42,7 @@ void nv_retire(nv_engine *engine, nv_op *op) {
     nv_list_remove(&op->in_engine);
     nv_topic_remove(engine, op);
     engine->delegated -= op->delegated;
+    engine->ended++;
     engine->spin_is_futile = false;
     op->active = false;
     op->complete = !op->unfinished;

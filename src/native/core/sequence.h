@@ -52,8 +52,9 @@ typedef struct {
 
 /* How to make a collective on one type of element. */
 typedef struct {
-    const nv_template *templates; /* borrowed; NULL if there is no such call */
-    int scale;                    /* the templates' count for one element */
+    const void *templates; /* borrowed; none if there is no such call */
+    size_t bytes;
+    int scale; /* the templates' count for one element */
     int reduction, element;
 } nv_collective;
 

@@ -93,6 +93,7 @@ typedef struct {
     nv_list runnable; /* the operations that may be able to move */
     nv_list sequences;
     int delegated;    /* how many operations the thread has to drive */
+    uint64_t ended;   /* how many have ended in all */
     bool stopped;
     bool spin_is_futile; /* a caller's last spin moved nothing, and nothing has finished since */
     /* A thread that stands by leaves the sockets to callers; one that watches waits on them. */

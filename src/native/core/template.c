@@ -2,43 +2,38 @@
 
 #include <stdlib.h>
 
-enum { MAX_PERIOD = 1 << 17, MAX_WORDS = 1 << 27 };
+/* Python packs it as plain int64s. */
+typedef struct {
+    int64_t first, stop, period; /* the counts that it serves, as in a `range` */
+    uint64_t words;              /* in the steps of one plan */
+    uint64_t rows[];             /* the plan for `first`; then what a period adds to each word */
+} template;
 
-static size_t size_of(const nv_template *template) {
-    return sizeof *template + sizeof(int64_t) * (size_t)((template->period + 1) * template->words);
-}
-
-static const nv_template *after(const nv_template *template) {
-    return (const nv_template *)(template->rows + (template->period + 1) * template->words);
-}
-
-bool nv_templates_are_sound(const void *templates, size_t bytes) {
-    if ((uintptr_t)templates % _Alignof(nv_template)) return false;
-    int64_t first = 0;
-    for (const nv_template *each = templates; bytes >= sizeof *each; each = after(each)) {
-        if (each->first != first || each->last < first || each->period < 1 ||
-            each->period > MAX_PERIOD || each->words < 1 || each->words > MAX_WORDS ||
-            size_of(each) > bytes)
-            return false;
-        bytes -= size_of(each);
-        if (each->last == INT64_MAX) return !bytes;
-        first = each->last + 1;
+static const template *find(const uint8_t *next, size_t left, int64_t count) {
+    if ((uintptr_t)next % _Alignof(template)) return NULL;
+    while (left >= sizeof(template)) {
+        const template *each = (const template *)(const void *)next;
+        if (each->words > (left - sizeof *each) / (2 * sizeof *each->rows)) return NULL;
+        if (each->first >= 0 && each->period > 0 && count >= each->first && count < each->stop &&
+            (count - each->first) % each->period == 0)
+            return each;
+        size_t size = sizeof *each + 2 * each->words * sizeof *each->rows;
+        next += size, left -= size;
     }
-    return false;
+    return NULL;
 }
 
-const char *nv_template_scale(const nv_template *template, int64_t count, nv_program *program,
-                              int links, int reduction, int element) {
-    while (count > template->last) template = after(template);
-    int64_t periods = (count - template->first) / template->period;
-    int64_t phase = (count - template->first) % template->period;
-    const int64_t *growth = template->rows, *base = growth + (phase + 1) * template->words;
-    size_t bytes = sizeof(int64_t) * (size_t)template->words;
-    int64_t *rows = malloc(bytes);
+const char *nv_template_scale(const void *templates, size_t bytes, int64_t count,
+                              nv_program *program, int links, int reduction, int element) {
     *program = (nv_program){0};
+    const template *found = find(templates, bytes, count);
+    if (!found) return "there is no such call for this dtype and length";
+    uint64_t periods = (uint64_t)((count - found->first) / found->period), words = found->words;
+    uint64_t *rows = malloc(words * sizeof *rows + 1);
     if (!rows) return nv_no_memory;
-    for (int64_t i = 0; i < template->words; i++) rows[i] = base[i] + periods * growth[i];
-    const char *error = nv_program_init(program, rows, bytes, links, reduction, element);
+    for (uint64_t i = 0; i < words; i++) rows[i] = found->rows[i] + periods * found->rows[words + i];
+    const char *error =
+        nv_program_init(program, rows, words * sizeof *rows, links, reduction, element);
     free(rows);
     return error;
 }

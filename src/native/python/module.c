@@ -2,6 +2,7 @@
 
 #include <errno.h>
 
+#include "core/template.h"
 #include "python/shared_memory.h"
 #include "python/tls.h"
 #include "python/verbs.h"
@@ -37,6 +38,10 @@ static int block_get_buffer(PyObject *self, Py_buffer *view, int flags) {
     return PyBuffer_FillInfo(view, self, buffer.bytes, (Py_ssize_t)buffer.length, 0, flags);
 }
 
+static Py_ssize_t block_length(PyObject *self) {
+    return (Py_ssize_t)((BlockObject *)self)->buffer.length;
+}
+
 static void block_free(PyObject *self) {
     BlockObject *block = (BlockObject *)self;
     nv_release(&block->owner->engine->pool, block->buffer);
@@ -49,6 +54,7 @@ static PyType_Spec block_spec = {
     .basicsize = sizeof(BlockObject),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     .slots = (PyType_Slot[]){{Py_bf_getbuffer, NV_SLOT(block_get_buffer)},
+                             {Py_sq_length, NV_SLOT(block_length)},
                              {Py_tp_dealloc, NV_SLOT(block_free)},
                              {0, NULL}},
 };
@@ -58,13 +64,16 @@ static PyObject *program_new(PyTypeObject *type, PyObject *arguments, PyObject *
     const char *rows;
     Py_ssize_t bytes;
     int links, reduction, element;
-    if (!PyArg_ParseTuple(arguments, "y#iii", &rows, &bytes, &links, &reduction, &element))
+    long long count = -1; /* With one, `rows` has templates. */
+    if (!PyArg_ParseTuple(arguments, "y#iii|L", &rows, &bytes, &links, &reduction, &element, &count))
         return NULL;
     ProgramObject *self = (ProgramObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->links = links;
+    self->links = links = NV_MAX(links, 0);
+    nv_program *program = &self->program;
     const char *error =
-        nv_program_init(&self->program, rows, (size_t)bytes, NV_MAX(links, 0), reduction, element);
+        count < 0 ? nv_program_init(program, rows, (size_t)bytes, links, reduction, element)
+                  : nv_template_scale(rows, (size_t)bytes, count, program, links, reduction, element);
     if (!error) return (PyObject *)self;
     Py_DECREF((PyObject *)self);
     return error == nv_no_memory ? PyErr_NoMemory() : PyErr_Format(PyExc_ValueError, "%s", error);

@@ -108,13 +108,21 @@ static void operation_free(PyObject *object) {
     nv_free_object(object);
 }
 
-static PyObject *poll_inline(OperationObject *self, PyObject *Py_UNUSED(unused)) {
+static PyObject *work(OperationObject *self, bool any) {
     if (!self->op->done) {
         Py_BEGIN_ALLOW_THREADS
-        nv_engine_poll(self->owner->engine, self->op);
+        nv_engine_poll(self->owner->engine, self->op, any);
         Py_END_ALLOW_THREADS
     }
     return PyBool_FromLong(self->op->done);
+}
+
+static PyObject *poll_own(OperationObject *self, PyObject *Py_UNUSED(unused)) {
+    return work(self, false);
+}
+
+static PyObject *poll_any(OperationObject *self, PyObject *Py_UNUSED(unused)) {
+    return work(self, true);
 }
 
 static PyObject *notify(OperationObject *self, PyObject *arguments) {
@@ -222,7 +230,8 @@ static PyObject *get_expecting(PyObject *object, void *Py_UNUSED(unused)) {
 }
 
 static PyMethodDef methods[] = {
-    {"poll", NV_METHOD(poll_inline), METH_NOARGS, NULL},
+    {"poll", NV_METHOD(poll_own), METH_NOARGS, NULL},
+    {"poll_any", NV_METHOD(poll_any), METH_NOARGS, NULL},
     {"notify", NV_METHOD(notify), METH_VARARGS, NULL},
     {"supply", NV_METHOD(supply), METH_VARARGS, NULL},
     {"withhold", NV_METHOD(withhold), METH_NOARGS, NULL},

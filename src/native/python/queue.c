@@ -14,7 +14,7 @@
     X(transfer, cause) X(transfer, tag) X(transfer, block) X(transfer, topic)                     \
     X(transfer, number) X(transfer, position) X(transfer, serial) X(transfer, started)            \
     X(transfer, communicator) X(transfer, owner) X(transfer, source) X(transfer, target)          \
-    X(transfer, note) X(transfer, holds) X(transfer, must_yield) X(transfer, operation)           \
+    X(transfer, note) X(transfer, must_yield) X(transfer, operation)                              \
     X(plan, name) X(plan, call) X(plan, compiled)                                                 \
     X(state, topic) X(state, count) X(state, number) X(state, block) X(state, aborting)           \
     X(block, depth) X(block, cause) X(block, end) X(block, last_serial) X(block, requests)        \
@@ -31,7 +31,7 @@
     X(crash, "session.crash") X(actions, "session.rank.outbox.actions")                           \
     X(perform, "session.driver.perform") X(eager_limit, "communicator.eager_limit")               \
     X(untagged, "communicator.tags.untagged") X(in_use, "communicator.tags.in_use")               \
-    X(awaited, "communicator.guard.awaited") X(cancels_of, "communicator.guard.cancels_of")       \
+    X(awaited, "communicator.guard.awaited")                                                      \
     X(transfers, "communicator.requests.transfers")                                               \
     X(unclaimed, "communicator.requests.window.unclaimed")                                        \
     X(set_deadline, "communicator.requests.deadlines.set")                                        \
@@ -44,12 +44,13 @@
 #define AS_OFFSET(kind, name) Py_ssize_t kind##_##name;
 static struct { SLOTS(AS_OFFSET) } at;
 static PyTypeObject *transfer_type;
+static PyObject *cancelling_name;
 
 #define AS_FIELD(name, path) PyObject *name;
 typedef struct {
     PyObject_HEAD
     EngineObject *engine;
-    PyObject *current_task;
+    PyObject *running_loop, *task_of_loop, *current_task;
     double yield_seconds;
     PARTS(AS_FIELD)
 } Queue;
@@ -108,6 +109,23 @@ static PyObject *usable_state(const Queue *self, PyObject *tag) {
 
 /* Starting */
 
+/* Who makes an untagged collective, and how often it has been asked to cancel. */
+typedef struct {
+    PyObject *task, *cancels;
+} caller;
+
+/* `current_task` and `cancels_of` of runtime/waiting/waiters.py, with no Python for asyncio. */
+static bool identify(const Queue *self, caller *who) {
+    PyObject *loop = PyObject_CallNoArgs(self->running_loop);
+    if (!loop) return false;
+    who->task = loop == Py_None ? Py_NewRef(Py_None) : CALL(self->task_of_loop, loop);
+    Py_DECREF(loop);
+    if (who->task == Py_None)
+        return store(&who->task, PyObject_CallNoArgs(self->current_task)) &&
+               (who->cancels = PyLong_FromLong(0));
+    return who->task && (who->cancels = PyObject_CallMethodObjArgs(who->task, cancelling_name, NULL));
+}
+
 /* Communicator._begin */
 static bool begin(Queue *self, PyObject *request, PyObject *state, PyObject *tag, double now) {
     PyObject *serial = PyLong_FromLongLong(INT(self->outbox, outbox_serial) + 1);
@@ -155,8 +173,9 @@ static bool launch(Queue *self, PyObject *request, double now) {
 }
 
 /* Communicator.start_collective. The frames go first, so that the rest is done while they fly. */
-static bool start_collective(Queue *self, PyObject *request, PyObject *state, PyObject *task,
+static bool start_collective(Queue *self, PyObject *request, PyObject *state, caller who,
                              double now) {
+    PyObject *task = who.task;
     if (!(SET(request, transfer_topic, GET(state, state_topic)) &&
           SET(request, transfer_number, GET(state, state_number)) &&
           hand_over(self, request, PyLong_AsLongLong(self->eager_limit)) &&
@@ -165,8 +184,7 @@ static bool start_collective(Queue *self, PyObject *request, PyObject *state, Py
           GIVE(state, state_number, PyLong_FromLongLong(task ? INT(state, state_number) + 1 : 0))))
         return false;
     if (!task) return SET(GET(state, state_block), block_end, GET(state, state_count));
-    return !PyDict_SetItem(self->awaited, request, task) &&
-           GIVE(self->guard, guard_cancels, CALL(self->cancels_of, task));
+    return !PyDict_SetItem(self->awaited, request, task) && SET(self->guard, guard_cancels, who.cancels);
 }
 
 /* Communicator.start_send */
@@ -184,18 +202,18 @@ static bool start_send(Queue *self, PyObject *request, PyObject *state, double n
 enum { REQUEST, TAG, VIEW, TIMEOUT, REST, ARGUMENTS };
 
 /* Returns the request; or NULL, with no error if the call is not a good one. */
-static PyObject *enqueue_if_good(Queue *self, PyObject *const *arguments, PyObject *task) {
+static PyObject *enqueue_if_good(Queue *self, PyObject *const *arguments, caller who) {
     PyObject *request = arguments[REQUEST], *tag = arguments[TAG], *view = arguments[VIEW];
     PyObject *state = usable_state(self, tag);
     if (!state || GET(self->life, life_error) != Py_None || FLOAT(self->outbox, outbox_delay) ||
         (view != Py_None && GET(view, block_cause) != Py_None) ||
         (tag != Py_None && nv_has_events(&self->engine->engine->events)) ||
-        (task && (uintptr_t)task != (uintptr_t)INT(self->guard, guard_owner_id)))
+        (who.task && (uintptr_t)who.task != (uintptr_t)INT(self->guard, guard_owner_id)))
         return NULL;
     double now = nv_now();
     bool started = begin(self, request, state, tag, now) &&
                    SET(request, transfer_timeout, arguments[TIMEOUT]) &&
-                   (is_collective(request) ? start_collective(self, request, state, task, now)
+                   (is_collective(request) ? start_collective(self, request, state, who, now)
                                            : start_send(self, request, state, now));
     if (started && now >= FLOAT(self->guard, guard_yield_at))
         started = SET(request, transfer_must_yield, Py_True) &&
@@ -219,17 +237,23 @@ static bool may_be_good(const Queue *self, PyObject *request) {
     return Py_TYPE(request) == transfer_type && GET(self->life, life_error) == Py_None;
 }
 
+static bool has_its_input(PyObject *request) {
+    PyObject *source = GET(request, transfer_source);
+    return source == Py_None || PyObject_CheckBuffer(source);
+}
+
 static PyObject *enqueue(Queue *self, PyObject *const *arguments, Py_ssize_t count) {
     if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "enqueue takes 5 arguments");
-    PyObject *request = arguments[REQUEST], *task = NULL, *result = NULL;
-    if (may_be_good(self, request) && arguments[REST] == Py_None && !INT(request, transfer_holds)) {
+    PyObject *request = arguments[REQUEST], *result = NULL;
+    if (may_be_good(self, request) && arguments[REST] == Py_None && has_its_input(request)) {
+        caller who = {NULL, NULL};
         bool is_guarded = arguments[TAG] == Py_None && is_collective(request);
-        if (is_guarded && !(task = PyObject_CallNoArgs(self->current_task))) return NULL;
-        if (discard(PyObject_CallNoArgs(self->acquire))) {
-            result = enqueue_if_good(self, arguments, task);
+        if ((!is_guarded || identify(self, &who)) && discard(PyObject_CallNoArgs(self->acquire))) {
+            result = enqueue_if_good(self, arguments, who);
             leave(self);
         }
-        Py_XDECREF(task);
+        Py_XDECREF(who.task);
+        Py_XDECREF(who.cancels);
         if (result || PyErr_Occurred()) return result;
     }
     return CALL(self->reference_enqueue, request, arguments[TAG], arguments[VIEW],
@@ -309,16 +333,18 @@ static bool find_slot(PyTypeObject *type, const char *name, Py_ssize_t *offset) 
 }
 
 static PyObject *queue_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
-    PyObject *engine, *owner, *current_task;
+    PyObject *engine, *owner, *running_loop, *task_of_loop, *current_task;
     PyTypeObject *transfer, *plan, *state, *block, *totals, *kind = &PyType_Type;
     double yield_seconds;
-    if (!PyArg_ParseTuple(arguments, "O!dO(O!O!O!O!O!)O", nv_engine_type, &engine, &yield_seconds,
-                          &owner, kind, &transfer, kind, &plan, kind, &state, kind, &block, kind,
-                          &totals, &current_task))
+    if (!PyArg_ParseTuple(arguments, "O!dO(O!O!O!O!O!)(OOO)", nv_engine_type, &engine,
+                          &yield_seconds, &owner, kind, &transfer, kind, &plan, kind, &state, kind,
+                          &block, kind, &totals, &running_loop, &task_of_loop, &current_task))
         return NULL;
     Queue *self = (Queue *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->engine = (EngineObject *)Py_NewRef(engine);
+    self->running_loop = Py_NewRef(running_loop);
+    self->task_of_loop = Py_NewRef(task_of_loop);
     self->current_task = Py_NewRef(current_task);
     self->yield_seconds = yield_seconds;
 #define AS_FOLLOW(name, path) &&(self->name = follow(owner, path))
@@ -327,7 +353,7 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *arguments, PyObject *Py
         PyTypeObject *life = Py_TYPE(self->life), *guard = Py_TYPE(self->guard);
         PyTypeObject *outbox = Py_TYPE(self->outbox);
 #define AS_FIND(kind, name) &&find_slot(kind, #name, &at.kind##_##name)
-        is_made = true SLOTS(AS_FIND);
+        is_made = (cancelling_name = PyUnicode_InternFromString("cancelling")) SLOTS(AS_FIND);
         if (is_made) transfer_type = (PyTypeObject *)Py_NewRef((PyObject *)transfer);
     }
     if (!is_made) Py_CLEAR(self);
@@ -349,6 +375,8 @@ static void queue_free(PyObject *object) {
     PyObject_GC_UnTrack(object);
 #define AS_RELEASE(name, path) Py_XDECREF(self->name);
     PARTS(AS_RELEASE)
+    Py_DECREF(self->running_loop);
+    Py_DECREF(self->task_of_loop);
     Py_DECREF(self->current_task);
     Py_DECREF((PyObject *)self->engine);
     PyObject_GC_Del(object);

@@ -78,13 +78,12 @@ static PyObject *define(SequenceObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "iiSiii", &kind, &dtype, &bytes, &how.scale, &how.reduction,
                           &how.element))
         return NULL;
-    const void *templates = PyBytes_AsString(bytes);
     if (kind < 0 || kind >= NV_COLLECTIVES || dtype < 0 || dtype >= NV_ELEMENTS || how.scale < 1 ||
-        how.scale > NV_LARGEST_ELEMENT ||
-        !nv_templates_are_sound(templates, (size_t)PyBytes_Size(bytes)))
+        how.scale > NV_LARGEST_ELEMENT)
         return PyErr_Format(PyExc_ValueError, "a malformed template");
     if (PyList_Append(self->templates, bytes) < 0) return NULL;
-    how.templates = templates;
+    how.templates = PyBytes_AsString(bytes);
+    how.bytes = (size_t)PyBytes_Size(bytes);
     self->sequence->collectives[kind][dtype] = how;
     Py_RETURN_NONE;
 }

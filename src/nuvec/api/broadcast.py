@@ -1,7 +1,7 @@
 """`broadcast`. Only the root has to know the dtype and shape, so they travel as notes."""
 
 from functools import partial
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 
@@ -12,22 +12,22 @@ from nuvec.api.collectives import (
     Calls,
     Started,
     begin,
+    description_of,
     is_plain,
     is_same_memory,
     kind_like,
     source_of,
 )
-from nuvec.api.plan_cache import Collective, checked_size
+from nuvec.api.plan_cache import Collective
 from nuvec.api.scope import Scope
-from nuvec.arrays import Kind
+from nuvec.arrays import NUMPY, Kind
 from nuvec.arrays.dtypes import NDArray
 from nuvec.arrays.trees import CONTAINERS
 from nuvec.plans.broadcast import broadcast
 from nuvec.plans.steps import SIZED, WHOLE, Place
-from nuvec.protocol.calls.requests import Tag
+from nuvec.protocol.calls.requests import ALL, Tag
 from nuvec.runtime.operations import Source, Transfer
 from nuvec.runtime.waiting.call import Call
-from nuvec.wire import calls
 
 
 class Broadcast(Calls):
@@ -72,48 +72,50 @@ class Broadcast(Calls):
 
 
 def prepare_broadcast(scope: Scope, x: object, root: object, out: object, like: object) -> Transfer:
-    sender, kind = arguments.rank(scope, "root", root), kind_like(like)
+    sender, kind = arguments.rank(scope, "root", root), NUMPY if like is None else kind_like(like)
+    is_root, given = sender == scope.communicator.rank, out if x is None else x
     source: Source = None
-    is_root = sender == scope.communicator.rank
-    if isinstance(out if x is None and not is_root else x, CONTAINERS):
+    if type(given) is np.ndarray and given.flags.carray and given.dtype.isnative:
+        dtype, shape, kind = given.dtype, given.shape, NUMPY
+        source = given if is_root and x is not None else None
+    elif isinstance(x if is_root else given, CONTAINERS):
         plan_for = partial(scope.plans.get, _broadcast, sender)
         return tree_broadcast.prepare(scope, plan_for, x, sender, out)
-    if is_root:
-        given = arrays.take(x)
-        source, dtype, shape, kind = source_of(given), given.dtype, given.shape, given.kind
-    elif x is not None or out is not None:
-        dtype, shape, kind = arrays.like(out if x is None else x)
-    else:
+    elif given is None and not is_root:
         plan = scope.plans.get(_broadcast, sender, WHOLE)
         return Transfer(plan, None, None, 0, partial(_new_array, scope, sender, kind))
-    length, note = checked_size(dtype, shape), calls.describe(dtype, shape).encode()
-    size = 0 if source is None else length
+    elif not is_root:
+        dtype, shape, kind = arrays.like(given)
+    if is_root and source is None:
+        taken = arrays.take(x)
+        source, dtype, shape, kind = source_of(taken), taken.dtype, taken.shape, taken.kind
+    dtype, length, note = description_of(dtype, shape)
+    size = length if is_root else 0
     if out is None:
         plan = scope.plans.get(_broadcast, sender, WHOLE)
         return Transfer(plan, source, None, size, partial(_new_array, scope, sender, kind), note)
 
-    view = arrays.take_out(out, dtype, shape)
-    target: NDArray | None = view
+    is_checked = out is given and type(out) is np.ndarray and is_plain(out)
+    array = cast(NDArray, out) if is_checked else arrays.take_out(out, dtype, shape)
+    target: NDArray | None = array
     then = None
-    if source is not None and (out is x or is_same_memory(source, view)):
+    if is_root and (out is x or is_same_memory(source, array)):
         target, length = None, 0  # The root has nothing to write.
-    elif not is_plain(view) or _may_overlap(source, view):
+    elif not is_checked and (not is_plain(array) or _may_overlap(source, array)):
         target = scope.session.engine.allocator(shape, dtype)()
-        then = partial(results.copy_in_turns, view, out)
+        then = partial(results.copy_in_turns, array, out)
     make_result = partial(_checked, scope, sender, target if then else out)
-    plan = scope.plans.get(_broadcast, sender, length)
-    transfer = Transfer(plan, source, target, size, make_result, note)
-    transfer.then, transfer.fills_out = then, target is not None
-    return transfer
+    plan = scope.plans.for_length(_broadcast, sender, length)
+    return Transfer(plan, source, target, size, make_result, note, ALL, then, target is not None)
 
 
 def _broadcast(place: Place, root: int, output: int) -> Collective:
     return Collective("broadcast", f"root={root}", broadcast(place, root, output))
 
 
-def _may_overlap(source: Source, view: NDArray) -> bool:
+def _may_overlap(source: Source, array: NDArray) -> bool:
     # An input that is still to be produced is a copy by the time that anything is written.
-    return isinstance(source, np.ndarray) and np.may_share_memory(source, view)
+    return isinstance(source, np.ndarray) and np.may_share_memory(source, array)
 
 
 def _new_array(scope: Scope, root: int, kind: Kind, transfer: Transfer) -> Any:

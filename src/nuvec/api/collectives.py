@@ -1,21 +1,24 @@
 """What the families of collectives share, from their arguments to their results."""
 
 from collections.abc import Callable, Coroutine, Hashable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from nuvec import arrays
 from nuvec.api import results
-from nuvec.api.plan_cache import ArrayPlan, Describe, Shape
+from nuvec.api.plan_cache import ArrayPlan, Describe, Shape, checked_size
 from nuvec.api.scope import Scope
 from nuvec.arrays import NUMPY, Input, Kind
-from nuvec.arrays.dtypes import NDArray
+from nuvec.arrays.dtypes import DType, NDArray
+from nuvec.arrays.inputs import native
 from nuvec.engines.base import Operation
 from nuvec.plans.steps import SIZED
+from nuvec.protocol.calls.requests import ALL
 from nuvec.runtime.operations import Source, Transfer
 from nuvec.runtime.waiting.call import Waitable
+from nuvec.wire import calls
 
 _ndarray = np.ndarray
 T = TypeVar("T")
@@ -48,6 +51,22 @@ def source_of(given: Input) -> Source:
     return given if given.array is None else given.array
 
 
+def described(x: Any) -> tuple[Source, DType, Kind, int, bytes]:
+    """For an input whose shape the receiver does not know: also its size and its description."""
+    if type(x) is _ndarray and x.flags.carray and (dtype := x.dtype).isnative:
+        dtype, size, description = description_of(dtype, x.shape)
+        return x, dtype, NUMPY, size, description
+    given = arrays.take(x)
+    dtype, size, description = description_of(given.dtype, given.shape)
+    return source_of(given), dtype, given.kind, size, description
+
+
+@lru_cache(maxsize=256)
+def description_of(dtype: DType, shape: Shape) -> tuple[DType, int, bytes]:
+    dtype = native(dtype)
+    return dtype, checked_size(dtype, shape), calls.describe(dtype, shape).encode()
+
+
 def same_shaped(
     scope: Scope, tag: object, timeout: object, describe: Describe, x: Any, out: Any
 ) -> Waitable[Any]:
@@ -72,8 +91,8 @@ def prepare_same_shaped(
     key = describe, dtype, shape, details
     plan = scope.plans.arrays.get(key) or scope.plans.for_array(*key)
     if out is None:
-        make_result = None if kind is NUMPY else partial(_wrapped, kind)
-        return Transfer(plan, source, plan.allocate(), plan.size, make_result, plan.note)
+        make_result, allocate = None if kind is NUMPY else partial(_wrapped, kind), plan.allocate
+        return Transfer(plan, source, allocate(), plan.size, make_result, plan.note)
     make_result = then = None
     if type(out) is _ndarray and out.flags.carray and _fits(out, source, plan):
         target = out
@@ -86,9 +105,7 @@ def prepare_same_shaped(
         elif shares or not is_plain(array):
             target, make_result = plan.allocate(), None
             then = partial(results.copy_in_turns, array, out)
-    transfer = Transfer(plan, source, target, plan.size, make_result, plan.note)
-    transfer.then, transfer.fills_out = then, True
-    return transfer
+    return Transfer(plan, source, target, plan.size, make_result, plan.note, ALL, then, True)
 
 
 def equal_share(name: str, shape: Shape, size: int) -> int:
@@ -129,8 +146,10 @@ def note_from(scope: Scope, own_note: bytes, operation: Operation, rank: int) ->
 
 def array_from(scope: Scope, own_note: bytes, operation: Operation, rank: int) -> NDArray:
     """The array that goes with that note, from buffer SIZED + size + rank."""
-    data = operation.take(SIZED + scope.communicator.size + rank)
-    return results.array(scope, rank, note_from(scope, own_note, operation, rank), data)
+    group = scope.communicator
+    note = own_note if rank == group.rank else operation.take(SIZED + rank)
+    data = operation.take(SIZED + group.size + rank)
+    return results.array(scope, rank, str(note, "ascii", "replace"), data)
 
 
 def _fits(out: NDArray, source: Source, plan: ArrayPlan) -> bool:

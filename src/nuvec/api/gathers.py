@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-from nuvec import arrays
 from nuvec.api import arguments
 from nuvec.api.collectives import (
     ArrayT,
@@ -11,8 +10,8 @@ from nuvec.api.collectives import (
     Started,
     array_from,
     begin,
+    described,
     same_shaped,
-    source_of,
 )
 from nuvec.api.plan_cache import Collective, Shape, checked_size
 from nuvec.api.scope import Scope
@@ -27,7 +26,6 @@ from nuvec.plans.steps import Place
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import Transfer
 from nuvec.runtime.waiting.call import Call
-from nuvec.wire import calls
 
 
 class Gathers(Calls):
@@ -57,18 +55,18 @@ class Gathers(Calls):
 def describe_all_gather(
     place: Place, dtype: DType, shape: Shape, name: str = "all_gather"
 ) -> Collective:
-    joined = (place.size * shape[0], *shape[1:]) if shape else (place.size,)
-    length = checked_size(dtype, joined) // place.size
+    def joined(shape: Shape) -> Shape:
+        return (place.size * shape[0], *shape[1:]) if shape else (place.size,)
+
+    length = checked_size(dtype, joined(shape)) // place.size
     on_mlx = partial(mlx.all_gather, length=length) if name == "all_gather" else None
-    return Collective(name, "", all_gather(place, length), shape=joined, on_mlx=on_mlx)
+    return Collective(name, "", all_gather(place, length), reshape=joined, on_mlx=on_mlx)
 
 
 def _prepare_all_gather_list(scope: Scope, x: object) -> Transfer:
-    given = arrays.take(x)
-    plan = scope.plans.get(_all_gather_list, given.dtype)
-    size, note = checked_size(given.dtype, given.shape), calls.describe(given.dtype, given.shape)
-    make_result = partial(_one_per_rank, scope, given.kind)
-    return Transfer(plan, source_of(given), None, size, make_result, note.encode())
+    source, dtype, kind, size, note = described(x)
+    plan = scope.plans.get(_all_gather_list, dtype)
+    return Transfer(plan, source, None, size, partial(_one_per_rank, scope, kind), note)
 
 
 def _all_gather_list(place: Place, dtype: DType) -> Collective:
@@ -76,12 +74,10 @@ def _all_gather_list(place: Place, dtype: DType) -> Collective:
 
 
 def _prepare_gather(scope: Scope, x: object, root: object) -> Transfer:
-    receiver, given = arguments.rank(scope, "root", root), arrays.take(x)
-    plan = scope.plans.get(_gather, given.dtype, receiver)
-    size, note = checked_size(given.dtype, given.shape), calls.describe(given.dtype, given.shape)
-    is_root = receiver == scope.communicator.rank
-    make_result = partial(_one_per_rank, scope, given.kind) if is_root else None
-    return Transfer(plan, source_of(given), None, size, make_result, note.encode())
+    receiver, (source, dtype, kind, size, note) = arguments.rank(scope, "root", root), described(x)
+    plan, is_root = scope.plans.get(_gather, dtype, receiver), receiver == scope.communicator.rank
+    make_result = partial(_one_per_rank, scope, kind) if is_root else None
+    return Transfer(plan, source, None, size, make_result, note)
 
 
 def _gather(place: Place, dtype: DType, root: int) -> Collective:

@@ -6,8 +6,7 @@ from typing import Any
 
 from nuvec import arrays
 from nuvec.api import arguments, objects, results
-from nuvec.api.collectives import kind_like, source_of
-from nuvec.api.plan_cache import checked_size
+from nuvec.api.collectives import described, kind_like
 from nuvec.api.scope import Scope
 from nuvec.arrays import Kind
 from nuvec.arrays.dtypes import DType
@@ -18,19 +17,19 @@ from nuvec.runtime.waiting.any_reception import AnyReception
 from nuvec.runtime.waiting.call import Waitable
 from nuvec.wire import calls
 
+_OBJECT = calls.OBJECT.encode()
+
 
 def send(scope: Scope, x: object, dst: object, tag: object, timeout: object) -> Waitable[None]:
-    given = arrays.take(x)
-    size = checked_size(given.dtype, given.shape)
-    description = calls.describe(given.dtype, given.shape)
-    return _send(scope, "send", source_of(given), size, description, dst, tag, timeout)
+    source, _, _, size, description = described(x)
+    return _send(scope, "send", source, size, description, dst, tag, timeout)
 
 
 def send_object(
     scope: Scope, obj: object, dst: object, tag: object, timeout: object
 ) -> Waitable[None]:
     source, size = objects.encoded(obj)
-    return _send(scope, "send_object", source, size, calls.OBJECT, dst, tag, timeout)
+    return _send(scope, "send_object", source, size, _OBJECT, dst, tag, timeout)
 
 
 def recv(
@@ -92,16 +91,15 @@ def _send(
     name: str,
     source: Source,
     size: int,
-    description: str,
+    description: bytes,
     dst: object,
     tag: object,
     timeout: object,
 ) -> Waitable[None]:
     peer = arguments.rank(scope, "dst", dst)
     kind = OwnSend if peer == scope.communicator.rank else Transfer
-    transfer = kind(scope.plans.for_send(name, peer, description), source, None, size)
-    transfer.peer = peer
-    return scope.enqueue(transfer, tag, timeout)
+    plan = scope.plans.for_send(name, peer, description)
+    return scope.enqueue(kind(plan, source, None, size, None, b"", peer), tag, timeout)
 
 
 def _receive_array(

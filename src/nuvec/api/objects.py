@@ -196,7 +196,7 @@ def _start_from_root(
     timeout: object,
     prepare: Callable[..., tuple[Transfer, Exception | None]],
     *given: object,
-) -> Call[Any]:
+) -> Started[Any]:
     """Only the root's object is looked at, so the others can learn of a refusal only from it."""
     transfer, refusal = prepared(scope, tag, prepare, *given)
     call = Call(scope.enqueue(transfer, tag, timeout))

@@ -1,6 +1,7 @@
 """From a call's description to the program that an engine runs for it, cached."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -9,7 +10,8 @@ from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray, Reduction
 from nuvec.arrays.inputs import native
 from nuvec.engines.base import Engine
-from nuvec.engines.program import bind
+from nuvec.engines.program import Program, bind
+from nuvec.engines.templates import stretches
 from nuvec.errors import ConfigError
 from nuvec.plans import direct, message, mlx
 from nuvec.plans.steps import Place, Plan
@@ -18,9 +20,10 @@ from nuvec.wire import calls
 from nuvec.wire.frames import MAX_ARRAY
 
 Shape = tuple[int, ...]
-PlanT = TypeVar("PlanT", bound=CachedPlan)
+T = TypeVar("T")
 
 _CACHED = 512
+_LARGEST_FROM_TEMPLATE = 64 << 20  # bytes. Past that, planning is no part of the time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +35,9 @@ class Collective:
     plan: Plan
     reduction: Reduction = Reduction.SUM
     element: int = 0
-    shape: Shape | None = None  # of the result, if that is not the input's
+    # Gives the result's shape, if that is not the input's. Raises for an input's that will not do.
+    reshape: Callable[[Shape], Shape] | None = None
+    scales: bool = True  # its plan depends on the input's shape only through the count
     in_place: bool = False  # the output may be the input
     on_mlx: Callable[[Place, int], Plan] | None = None  # its plan for so many of MLX's wires
     is_small: bool = False  # it may take the direct route
@@ -42,8 +47,7 @@ class Collective:
 Describe: TypeAlias = Callable[..., Collective]
 
 
-@dataclass(frozen=True, slots=True)
-class ArrayPlan(CachedPlan):
+class ArrayPlan(CachedPlan, frozen=True):
     """For a call that decides the shape of its result."""
 
     dtype: DType
@@ -63,6 +67,15 @@ def checked_size(dtype: DType, shape: Shape, growth: int = 1) -> int:
     return size
 
 
+class _Family:
+    """The calls that differ only in their length. The first has a plan; the rest, templates."""
+
+    def __init__(self, call: Collective, stretches: list[range]) -> None:
+        self.call, self.text, self.stretches = call, _text(call), stretches
+        self.starts = [stretch.start for stretch in stretches]
+        self.templates: dict[tuple[int, int], Callable[[int], Any]] = {}  # by stretch and phase
+
+
 class PlanCache:
     """The plans of nuvec's own wire. `links[rank]` is the engine's link to each rank.
 
@@ -76,6 +89,9 @@ class PlanCache:
         self._is_direct = is_direct
         self.arrays: dict[tuple[Any, ...], ArrayPlan] = {}
         self._others: dict[tuple[Any, ...], CachedPlan] = {}
+        self._families: dict[tuple[Any, ...], _Family] = {}
+        self._messages: dict[tuple[Callable[[int], Plan], int], Any] = {}
+        self._period = place.period
 
     @property
     def place(self) -> Place:
@@ -102,30 +118,53 @@ class PlanCache:
     ) -> ArrayPlan:
         """A collective in which every rank has the same dtype and shape."""
         key = describe, dtype, shape, details
-        dtype = native(dtype)
         if cached := self.arrays.get(key):
             return cached
-        call = self._describe(describe, dtype, shape, *details)
-        plan, result_shape = self._plan_of(call, dtype), shape if call.shape is None else call.shape
+        dtype, count = native(dtype), math.prod(shape)
+        size, family = count * dtype.itemsize, self._families.get((describe, dtype, details))
+        if family and size <= _LARGEST_FROM_TEMPLATE:
+            call, text, note = family.call, family.text, b""
+            result = shape if call.reshape is None else call.reshape(shape)
+            compiled = self._scaled(family, count, lambda n: (describe, dtype, (n,), *details))
+        else:
+            call = self._describe(describe, dtype, shape, *details)
+            result = shape if call.reshape is None else call.reshape(shape)
+            plan, text = self._plan_of(call, dtype), _text(call)
+            compiled, note = self._compile(plan, call.reduction, call.element), plan.note
+            self._found_family((describe, dtype, details), call, dtype.itemsize)
         cached = ArrayPlan(
             call.name,
-            f"{_text(call)} {calls.describe(dtype, shape)}".encode(),
-            self._compile(plan, call.reduction, call.element),
+            f"{text} {calls.describe(dtype, shape)}".encode(),
+            compiled,
             dtype,
-            result_shape,
-            self._engine.allocator(result_shape, dtype),
-            checked_size(dtype, shape),
-            plan.note,
+            result,
+            self._engine.allocator(result, dtype),
+            checked_size(dtype, shape) if size > MAX_ARRAY else size,
+            note,
             call.in_place,
         )
         return _keep(self.arrays, key, cached)
 
-    def for_send(self, name: str, peer: int, description: str) -> CachedPlan:
+    def for_length(self, describe: Describe, detail: Hashable, length: int) -> CachedPlan:
+        """As `get`, where the last detail is a length in bytes."""
+        key = describe, detail, length
+        if cached := self._others.get(key):
+            return cached
+        family = self._families.get((describe, detail))
+        if family and length <= _LARGEST_FROM_TEMPLATE:
+            compiled = self._scaled(family, length, lambda n: (describe, detail, n))
+            cached = CachedPlan(family.call.name, family.text.encode(), compiled)
+            return _keep(self._others, key, cached)
+        cached = self.get(*key)
+        self._found_family((describe, detail), self._describe(*key), 1)
+        return cached
+
+    def for_send(self, name: str, peer: int, description: bytes) -> CachedPlan:
         key = (name, peer, description)
         return self._others.get(key) or _keep(
             self._others,
             key,
-            CachedPlan(name, description.encode(), self._send_program(peer, description)),
+            CachedPlan(name, description, self._send_program(peer, description.decode())),
         )
 
     def for_receive(self, name: str, peer: int, description: str | None) -> CachedPlan:
@@ -139,6 +178,25 @@ class PlanCache:
     def check_tags(self) -> None:
         """Raise if this wire cannot carry a tag."""
 
+    def _found_family(self, key: tuple[Any, ...], call: Collective, itemsize: int) -> None:
+        if call.scales:
+            counts = stretches(self._place.size, itemsize, _LARGEST_FROM_TEMPLATE // itemsize)
+            _keep(self._families, key, _Family(call, counts))
+
+    def _scaled(self, family: _Family, count: int, key_at: Callable[[int], tuple[Any, ...]]) -> Any:
+        """`key_at` gives the arguments of `_describe` for a count."""
+        index, period = bisect_right(family.starts, count) - 1, self._period
+        phase = (count - family.starts[index]) % period
+        if (template := family.templates.get((index, phase))) is None:
+
+            def program_at(count: int) -> Program:
+                call = self._describe(*key_at(count))
+                return bind(call.plan, self._links, call.reduction, call.element)
+
+            template = self._engine.template(program_at, family.stretches[index][phase::period])
+            family.templates[index, phase] = template
+        return template(count)
+
     def _describe(self, describe: Describe, *details: Hashable) -> Collective:
         call = describe(self._place, *details)
         if call.is_small and self._is_direct:
@@ -150,7 +208,9 @@ class PlanCache:
 
     def _message_program(self, plan_for: Callable[[int], Plan], peer: int) -> Any:
         """No engine sees a message that a rank sends to itself."""
-        return None if peer == self._place.rank else self._compile(plan_for(peer))
+        if (plan_for, peer) not in self._messages and peer != self._place.rank:
+            self._messages[plan_for, peer] = self._compile(plan_for(peer))
+        return self._messages.get((plan_for, peer))
 
     def _plan_of(self, call: Collective, dtype: DType | None) -> Plan:
         return call.plan
@@ -186,6 +246,9 @@ class MlxPlanCache(PlanCache):
             raise _cannot_carry("send_object")
         return self._compile(mlx.send(self._is_right(peer), self._wires, self._length(description)))
 
+    def _found_family(self, key: tuple[Any, ...], call: Collective, itemsize: int) -> None:
+        """MLX cuts its arrays by other rules, so each length is planned."""
+
     def _plan_of(self, call: Collective, dtype: DType | None) -> Plan:
         if call.on_mlx is None or dtype is None:
             raise _cannot_carry(_text(call))
@@ -209,7 +272,7 @@ class MlxPlanCache(PlanCache):
         return peer == self._place.around(1)
 
 
-def _keep(cache: dict[Any, PlanT], key: object, cached: PlanT) -> PlanT:
+def _keep(cache: dict[Any, T], key: object, cached: T) -> T:
     if len(cache) >= _CACHED:
         cache.clear()
     cache[key] = cached

@@ -264,18 +264,23 @@ def _reduce_scatter(
     counts: tuple[int, ...] | None = None,
 ) -> Collective:
     kernel = _Kernel(place, dtype, shape, op)
-    if counts is None or not shape:
-        counts = (equal_share(name, shape, place.size),) * place.size
-    elif sum(counts) != shape[0]:
+    rank = place.rank
+
+    def share(shape: Shape) -> Shape:
+        rows = equal_share(name, shape, place.size) if counts is None or not shape else counts[rank]
+        return rows, *shape[1:]
+
+    if counts is not None and shape and sum(counts) != shape[0]:
         raise ValueError(f"counts adds up to {sum(counts)}, but axis 0 has length {shape[0]}")
+    rows = (share(shape)[0],) * place.size if counts is None or not shape else counts
     row = math.prod(shape[1:]) * dtype.itemsize
-    shares = end_to_end(count * row for count in counts)
+    shares = end_to_end(count * row for count in rows)
     if kernel.in_order:
         plan = invariant.reduce_scatter(place, shares, kernel.wide)
     else:
         plan = reduce_scatter(place, shares, dtype.itemsize)
-    detail = f"op={op}{_shown(counts)}" if name == "reduce_scatter" else ""
-    return kernel.collective(name, detail, plan, shape=(counts[place.rank], *shape[1:]))
+    detail = f"op={op}{_shown(rows)}" if name == "reduce_scatter" else ""
+    return kernel.collective(name, detail, plan, reshape=share, scales=counts is None)
 
 
 def _shown(counts: tuple[int, ...]) -> str:

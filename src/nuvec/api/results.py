@@ -17,7 +17,7 @@ from nuvec.wire.frames import ProtocolError
 def array(scope: Scope, sender: int, description: str, data: Any) -> NDArray:
     try:
         dtype, shape, size = calls.read_description(description)
-        if size != memoryview(data).nbytes:
+        if size != len(data):
             raise ProtocolError(f"too many or too few bytes for {description}")
         return np.ndarray(shape, dtype, data)
     except (ProtocolError, ValueError) as error:

@@ -6,7 +6,6 @@ from typing import Any, overload
 
 import numpy as np
 
-from nuvec import arrays
 from nuvec.api import arguments, results
 from nuvec.api.collectives import (
     ArrayT,
@@ -14,6 +13,7 @@ from nuvec.api.collectives import (
     Started,
     array_from,
     begin,
+    described,
     equal_share,
     kind_like,
     same_shaped,
@@ -31,7 +31,6 @@ from nuvec.plans.steps import SIZED, Place, end_to_end
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import CachedPlan, Source, Transfer
 from nuvec.runtime.waiting.call import Call
-from nuvec.wire import calls
 
 Lengths = tuple[int, ...]
 
@@ -93,38 +92,41 @@ class _Parts:
 
     def __init__(self, scope: Scope, parts: object) -> None:
         size = scope.communicator.size
-        if not isinstance(parts, Sequence) or isinstance(parts, str | bytes):
+        if type(parts) is not list and (
+            not isinstance(parts, Sequence) or isinstance(parts, str | bytes)
+        ):
             raise TypeError(f"parts must be a list of {size} arrays, not {type(parts).__name__}")
         if len(parts) != size:
             raise ValueError(f"parts has {len(parts)} arrays, but the group has {size} ranks")
-        self.inputs = [arrays.take(part) for part in parts]
-        self.lengths = tuple(checked_size(each.dtype, each.shape) for each in self.inputs)
-        notes = [calls.describe(each.dtype, each.shape) for each in self.inputs]
-        self.note, self.note_lengths = "".join(notes).encode(), tuple(map(len, notes))
-        self.size = sum(self.lengths)
-        self._own = self.inputs[scope.communicator.rank]
+        self._sources, self.dtypes, self.kinds, self.lengths, self._notes = zip(
+            *map(described, parts), strict=True
+        )
+        self.note_lengths = tuple(map(len, self._notes))
 
     def transfer(
         self, scope: Scope, plan: CachedPlan, make_result: Callable[[Transfer], Any]
     ) -> Transfer:
         """Its target is for this rank's own part."""
-        target = scope.session.engine.allocator(self._own.shape, self._own.dtype)()
-        return Transfer(plan, self._source(scope), target, self.size, make_result, self.note)
+        rank, size = scope.communicator.rank, sum(self.lengths)
+        target = scope.session.engine.allocator(self._sources[rank].shape, self.dtypes[rank])()
+        source = self._source(scope, size)
+        return Transfer(plan, source, target, size, make_result, b"".join(self._notes))
 
-    def _source(self, scope: Scope) -> Source:
-        ready = [each.array for each in self.inputs if each.array is not None]
-        if len(ready) == len(self.inputs):
-            if self.size <= thresholds.COPY_BYTES:
-                return self._join(None)
-            if (whole := _as_one_array(ready)) is not None:
+    def _source(self, scope: Scope, size: int) -> Source:
+        sources = self._sources
+        if Input not in map(type, sources):
+            if size <= thresholds.COPY_BYTES:
+                return b"".join([part.tobytes() for part in sources])
+            if (whole := _as_one_array(list(sources))) is not None:
                 return whole
-        dtype, shape = np.dtype(np.uint8), (self.size,)
+        dtype, shape = np.dtype(np.uint8), (size,)
         allocate = scope.session.engine.allocator(shape, dtype)
-        return Input(dtype, shape, NUMPY, None, lambda: self._join(allocate()), borrows=True)
 
-    def _join(self, out: NDArray | None) -> NDArray:
-        parts = [np.frombuffer(each.produce(), np.uint8) for each in self.inputs]
-        return np.concatenate(parts, out=out)
+        def join() -> NDArray:
+            ready = (each.produce() if isinstance(each, Input) else each for each in sources)
+            return np.concatenate([np.frombuffer(part, dtype) for part in ready], out=allocate())
+
+        return Input(dtype, shape, NUMPY, None, join, borrows=True)
 
 
 def _as_one_array(parts: list[NDArray]) -> NDArray | None:
@@ -170,20 +172,24 @@ def _received(scope: Scope, root: int, operation: Operation) -> NDArray:
 
 
 def _all_to_all(place: Place, dtype: DType, shape: Shape) -> Collective:
-    equal_share("all_to_all", shape, place.size)
-    return Collective("all_to_all", "", all_to_all(place, checked_size(dtype, shape)))
+    def same(shape: Shape) -> Shape:
+        equal_share("all_to_all", shape, place.size)
+        return shape
+
+    plan = all_to_all(place, checked_size(dtype, same(shape)))
+    return Collective("all_to_all", "", plan, reshape=same)
 
 
 def _prepare_all_to_all_list(scope: Scope, parts: object) -> Transfer:
     given = _Parts(scope, parts)
-    dtype = given.inputs[0].dtype
-    for rank, each in enumerate(given.inputs):
-        if each.dtype != dtype:
+    dtype = given.dtypes[0]
+    for rank, each in enumerate(given.dtypes):
+        if each != dtype:
             raise TypeError(
-                f"parts[0] has dtype {dtype} and parts[{rank}] {each.dtype}, but all need the same"
+                f"parts[0] has dtype {dtype} and parts[{rank}] {each}, but all need the same"
             )
     plan = scope.plans.get(_all_to_all_list, dtype, given.note_lengths, given.lengths)
-    make_result = partial(_exchanged, scope, [each.kind for each in given.inputs])
+    make_result = partial(_exchanged, scope, given.kinds)
     return given.transfer(scope, plan, make_result)
 
 
@@ -192,7 +198,7 @@ def _all_to_all_list(place: Place, dtype: DType, notes: Lengths, parts: Lengths)
     return Collective("all_to_all_list", dtypes.name_of(dtype), plan)
 
 
-def _exchanged(scope: Scope, kinds: list[Kind], transfer: Transfer) -> list[Any]:
+def _exchanged(scope: Scope, kinds: Sequence[Kind], transfer: Transfer) -> list[Any]:
     assert transfer.target is not None
     own = transfer.communicator.rank
     read = partial(array_from, scope, transfer.note, transfer.operation)

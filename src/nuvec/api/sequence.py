@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 
 from nuvec.api.reductions import describe_all_reduce
 from nuvec.api.scope import Scope
@@ -9,9 +10,10 @@ from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import Reduction
 from nuvec.config import thresholds
 from nuvec.engines.native import NativeEngine
-from nuvec.engines.templates import templates
+from nuvec.engines.program import bind
+from nuvec.engines.templates import stretches, template
 from nuvec.plans.all_gather import all_gather
-from nuvec.plans.steps import Place
+from nuvec.plans.steps import Place, Plan
 from nuvec.protocol.calls.flow_control import WINDOW
 from nuvec.runtime.sequences import NativeSequence
 from nuvec.wire import frames
@@ -48,10 +50,15 @@ def open_sequence(scope: Scope) -> NativeSequence:
 @functools.lru_cache(maxsize=64)
 def definitions(place: Place, links: Links) -> list[tuple[int, int, bytes, int, int, int]]:
     """Per collective and dtype: both numbers, then the fields of an `nv_collective`."""
-    period = 2 * place.size  # each rank's part goes round in two halves
-    gathering = templates(
-        functools.partial(all_gather, place), links, period, MAX_COUNT * _LARGEST_ELEMENT
-    )
+
+    def templates(plan_at: Callable[[int], Plan], itemsize: int, limit: int) -> bytes:
+        return b"".join(
+            template(lambda count: bind(plan_at(count), links), stretch[phase :: place.period])
+            for stretch in stretches(place.size, itemsize, limit)
+            for phase in range(min(place.period, len(stretch)))
+        )
+
+    gathering = templates(functools.partial(all_gather, place), 1, MAX_COUNT * _LARGEST_ELEMENT)
     reducing: dict[object, bytes] = {}
 
     def reduction(op: str, name: str) -> tuple[bytes, int, int, int]:
@@ -63,7 +70,7 @@ def definitions(place: Place, links: Links) -> list[tuple[int, int, bytes, int, 
         is_special = place.invariant and dtypes.rounds(dtype, dtypes.REDUCTIONS[op])
         key = dtype.name if is_special else dtype.itemsize
         if key not in reducing:
-            reducing[key] = templates(lambda count: describe(count).plan, links, period, MAX_COUNT)
+            reducing[key] = templates(lambda count: describe(count).plan, dtype.itemsize, MAX_COUNT)
         call = describe(0)
         return reducing[key], 1, call.reduction, call.element
 

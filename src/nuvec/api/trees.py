@@ -105,7 +105,7 @@ def prepare_reduction(
     plan = CachedPlan(name, call, scope.plans.get(_manifests, calls.shown(call)).compiled)
     first = Transfer(plan, None, None, tree.size, None, tree.manifest)
     explain, suffix = cache(partial(_explain, first)), f" in tree {tree.digest}".encode()
-    further = [FurtherPart(each, suffix, explain) for each in alone]
+    further = [FurtherPart.of(each, suffix, explain) for each in alone]
     return Parts(first, further, fill_out or partial(_new_tree, given), bool(fill_out))
 
 

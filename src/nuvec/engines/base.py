@@ -83,6 +83,9 @@ class Operation(Protocol):
     def poll(self) -> bool:
         """Work on the calling thread for a bounded time, if that may pay. Returns `done`."""
 
+    def poll_any(self) -> None:
+        """As `poll`, for one of several that are awaited: it stops when any operation ends."""
+
     def notify(self, descriptor: int, token: int) -> bool:
         """Have `token` written to `descriptor` (-1 for none) when done. Returns `done`."""
 
@@ -108,7 +111,7 @@ class Operation(Protocol):
         """The serial of those frames, from the first one on, done or not. Until then, 0."""
 
     def take(self, buffer: int) -> Any:
-        """The bytes in one of the SIZED buffers of a complete operation. Works once."""
+        """The bytes in a SIZED buffer of a complete operation, with a `len`. Works once."""
 
 
 class Engine(Protocol):
@@ -117,6 +120,9 @@ class Engine(Protocol):
 
     def compile(self, program: Program) -> Any:
         """Turn a program into what `enqueue` takes."""
+
+    def template(self, program_at: Callable[[int], Program], counts: range) -> Callable[[int], Any]:
+        """A quicker `compile(program_at(count))` for these counts; see `templates.py`."""
 
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], NDArray]:
         """A function that makes an uninitialised array for a result."""

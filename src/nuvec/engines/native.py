@@ -3,7 +3,7 @@
 import array
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.config import thresholds
 from nuvec.engines.base import EventKind, Settings
 from nuvec.engines.program import Program
+from nuvec.engines.templates import rows_of, template
 from nuvec.errors import ConfigError
 from nuvec.net import service
 from nuvec.net.mending import Connections, Mender, WireReport
@@ -26,7 +27,6 @@ except ImportError as error:
 else:
     _IMPORT_ERROR = None
 
-_NOWHERE = (-1, 0)
 _NO_LOAN: Loan = (-1, None)
 
 
@@ -51,17 +51,6 @@ def kernels() -> str:
 def watch_interrupts(raises: bool) -> None:
     """Let Ctrl-C end a sequence's calls. `raises` if SIGINT's handler stops the program."""
     _native.watch_interrupts(raises)
-
-
-def rows_of(program: Program) -> bytes:
-    """Its steps, each as an nv_step."""
-    rows = array.array("q")
-    for step, label in zip(program.steps, program.labels, strict=True):
-        rows.extend((step.action, step.length, step.peer, label))
-        for at in (step.source, step.target, step.operand):
-            rows.extend(at or _NOWHERE)
-        rows.extend((step.follows, step.lead, *step.weights, step.conversion, step.expected))
-    return rows.tobytes()
 
 
 def _tuning() -> tuple[float, ...]:
@@ -108,9 +97,14 @@ class NativeEngine:
         self.end_control = engine.end_control
 
     def compile(self, program: Program) -> Any:
-        return _native.Program(
-            rows_of(program), self._settings.links, program.reduction, program.element
-        )
+        rows = array.array("q", rows_of(program)).tobytes()
+        return _native.Program(rows, self._settings.links, program.reduction, program.element)
+
+    def template(self, program_at: Callable[[int], Program], counts: range) -> Callable[[int], Any]:
+        program_at = cache(program_at)
+        first, links = program_at(counts[0]), self._settings.links
+        rows = template(program_at, counts)
+        return partial(_native.Program, rows, links, first.reduction, first.element)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], NDArray]:
         size, allocate = math.prod(shape) * dtype.itemsize, self._engine.allocate

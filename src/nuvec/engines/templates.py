@@ -1,56 +1,53 @@
-"""One plan for a whole range of lengths, so that C can make a call of any length alone.
+"""One plan for a whole range of lengths, so that a new length needs no planning.
 
-Plans cut arrays into at most `period` equal segments. So while the same steps are chosen, adding
-`period` to the count adds a fixed amount to each offset and length:
+Plans cut arrays into at most `period` equal segments, and choose their steps by a few thresholds.
+So between two thresholds, adding `period` to the count adds a fixed amount to each offset and
+length:
 
-    plan(first + phase + n * period) = plan(first + phase) + n * growth
+    plan(first + n * period) = plan(first) + n * growth
 
-A template holds the plans of one period, and that growth. It gives exactly the plan that the
-function would, and knows nothing of the algorithm. `src/native/core/template.c` evaluates it.
+A template holds the first plan and that growth. It gives exactly the plan that the function
+would, and knows nothing of the algorithm. `src/native/core/template.c` evaluates it.
 """
 
-import bisect
-from collections.abc import Callable, Sequence
+import array
+from collections.abc import Callable
+from itertools import pairwise
 
-import numpy as np
+from nuvec.config import thresholds
+from nuvec.engines.program import Program
 
-from nuvec.engines.native import rows_of
-from nuvec.engines.program import bind
-from nuvec.plans.steps import Plan
-
-_ENDLESS = (1 << 63) - 1
+_NOWHERE = (-1, 0)
 
 
-def templates(
-    plan_for: Callable[[int], Plan], links: Sequence[int], period: int, limit: int
-) -> bytes:
-    """A list of `nv_template`, for the counts up to `limit`."""
-
-    def rows(count: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
-        return np.frombuffer(rows_of(bind(plan_for(count), links)), np.int64)
-
-    parts, first = [], 0
-    while first <= limit:
-        last = _last_alike(plan_for, first, limit)
-        bases = [rows(count) for count in range(first, min(first + period, last + 1))]
-        growth = rows(first + period if first + period <= last else first) - bases[0]
-        head = np.array([first, last if last < limit else _ENDLESS, len(bases), growth.size])
-        parts += [head, growth, *bases]
-        first = last + 1
-    return np.concatenate(parts, dtype=np.int64).tobytes()
+def stretches(size: int, itemsize: int, limit: int) -> list[range]:
+    """The counts up to `limit`, cut wherever a plan for `size` ranks may change its steps."""
+    lengths = {
+        0,
+        thresholds.EXCHANGE_BYTES // max(size - 1, 1),
+        thresholds.EXCHANGE_BYTES,
+        thresholds.SQUARE_EXCHANGE_BYTES,
+        thresholds.PAIR_EXCHANGE_BYTES,
+    }
+    lasts = sorted({min(length // itemsize, limit) for length in lengths} | {-1, limit})
+    return [range(before + 1, last + 1) for before, last in pairwise(lasts)]
 
 
-def _last_alike(plan_for: Callable[[int], Plan], first: int, limit: int) -> int:
-    """The last count whose plan has the same steps as that of `first`, but for their extents."""
+def template(program_at: Callable[[int], Program], counts: range) -> bytes:
+    """For every `period`-th count of one stretch. Templates may be joined end to end."""
+    first = rows_of(program_at(counts[0]))
+    second = rows_of(program_at(counts[1])) if len(counts) > 1 else first
+    growth = [after - before for before, after in zip(first, second, strict=True)]
+    head = counts.start, counts.stop, counts.step, len(first)
+    return array.array("q", [*head, *first, *growth]).tobytes()
 
-    def outline(count: int) -> list[tuple[int, int, int]]:
-        return [(step.action, step.peer, step.follows) for step in plan_for(count).steps]
 
-    own = outline(first)
-    if outline(limit) == own:
-        return limit
-    # Small plans are the quicker ones to make, and end early.
-    end = first + 1
-    while outline(end) == own:
-        end = min(4 * end, limit)
-    return bisect.bisect(range(end), False, first, key=lambda count: outline(count) != own) - 1
+def rows_of(program: Program) -> list[int]:
+    """Its steps, each as an nv_step."""
+    rows: list[int] = []
+    for step, label in zip(program.steps, program.labels, strict=True):
+        rows += step.action, step.length, step.peer, label
+        for at in (step.source, step.target, step.operand):
+            rows += at or _NOWHERE
+        rows += step.follows, step.lead, *step.weights, step.conversion, step.expected
+    return rows

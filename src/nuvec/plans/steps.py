@@ -68,6 +68,11 @@ class Place(NamedTuple):
     invariant: bool = False  # floats are added in rank order
     direct: bool = False  # it takes the direct route, over links to its `partners`
 
+    @property
+    def period(self) -> int:
+        """The most segments that a plan cuts an array into: two halves of each rank's share."""
+        return 2 * self.size
+
     def around(self, distance: int) -> int:
         return (self.rank + distance) % self.size
 

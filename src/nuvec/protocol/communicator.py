@@ -275,10 +275,14 @@ class Communicator:
 
     def claim(self, receive: Receive) -> bool:
         """Give a receive its message, if it is in. Returns whether the receive has ended."""
-        mailbox = None if receive.cause or receive.message else self.requests.mailbox_of(receive)
-        while mailbox and (wrong := mailbox.match(receive)):
-            self.requests.end(wrong[:1], self._wrong_kind(wrong[0], wrong[1].description))
-        if mailbox and (message := mailbox.claim(receive)):
+        if receive.cause is not None or receive.message is not None:
+            return True
+        mailbox = receive.mailbox
+        if (message := mailbox.claim(receive)) is None:
+            while wrong := mailbox.match(receive):
+                self.requests.end(wrong[:1], self._wrong_kind(wrong[0], wrong[1].description))
+            message = mailbox.claim(receive)
+        if message is not None:
             receive.message, receive.size = message, message.size
             if receive.block:
                 receive.block.balance -= 1
@@ -288,7 +292,7 @@ class Communicator:
                 self._acknowledge(receive.peer, message.serial, message.size)
             if receive.block or receive.timeout < math.inf:
                 self.requests.forget(receive)
-        return bool(receive.cause or receive.message)
+        return message is not None or receive.cause is not None
 
     def _unclaim(self, receive: Receive) -> None:
         """If a cancelled receive had already claimed its message, that is the next one's."""

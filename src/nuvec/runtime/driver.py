@@ -62,7 +62,7 @@ class Driver:
     def start(self, transfer: Transfer, eager_limit: int) -> None:
         """Hand one that the protocol has admitted to the engine."""
         plan, source, delay = transfer.signature, transfer.source, self._rank.outbox.delay
-        transfer.holds += bool(delay)
+        transfer.holds += (type(source) is Input) + bool(delay)
         try:
             transfer.operation = self._enqueue(
                 plan.compiled,

@@ -6,8 +6,9 @@ wrong shape can lose one. An inbox outlives its mailbox while a message is partl
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
+import msgspec
 import numpy as np
 
 from nuvec.engines.base import UNLIMITED, Engine, Operation
@@ -18,8 +19,10 @@ from nuvec.runtime.operations import CachedPlan, Reception
 from nuvec.runtime.waiting.waiters import Waker
 from nuvec.wire import calls
 
+_NUMBER_BYTES = calls.NUMBER.size
 
-class _Slot(NamedTuple):
+
+class _Slot(msgspec.Struct, gc=False):
     operation: Operation
     # On MLX's wire these are fixed beforehand, since a message does not describe itself.
     description: str
@@ -87,11 +90,11 @@ class Inbox:
         return operation
 
     def _report(self, slot: _Slot) -> None:
-        operation, description, data = slot
+        operation, description, data = slot.operation, slot.description, slot.data
         if data is None:
-            description, data = calls.unpack(operation.peer_call())[1], operation.take(SIZED)
-        size = memoryview(data).nbytes
-        self.mailbox.on_message(operation.peer_serial(), description, size, data)
+            description = operation.peer_call()[_NUMBER_BYTES:].decode("ascii", "replace")
+            data = operation.take(SIZED)
+        self.mailbox.on_message(operation.peer_serial(), description, len(data), data)
 
     def _withdraw(self) -> None:
         # On MLX's wire a slot must stay, or its bytes would be taken for a later call's.

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import concurrent.futures
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 
 from nuvec.arrays import Input
 from nuvec.arrays.dtypes import NDArray
 from nuvec.engines.base import Operation
 from nuvec.protocol.calls.matching import Message, Receive
-from nuvec.protocol.calls.requests import ALL, Request
+from nuvec.protocol.calls.requests import ALL, Block, Request, Tag
 from nuvec.protocol.calls.wildcard import Wildcard
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.waiting.call import Afterwards
 from nuvec.runtime.waiting.waiters import Waker
+from nuvec.wire.notices import Cause
 
 Source = NDArray | bytes | Input | None  # an Input's array is still to be produced
 
 
-@dataclass(frozen=True, slots=True)
-class CachedPlan:
+class CachedPlan(msgspec.Struct, frozen=True):
     name: str
     call: bytes  # as every rank must make it
     compiled: Any
@@ -42,44 +42,42 @@ class Owner(Protocol):
     def cancel_receive(self, receive: Reception) -> None: ...
 
 
-class Transfer(Request):
+_LATER: Any = None  # for what a call is given as it starts
+
+
+class Transfer(msgspec.Struct, Request, eq=False):
     """A collective or a send, as a `Waitable`. The session's lock owns it."""
 
-    __slots__ = (
-        "communicator", "fills_out", "holds", "job", "make_result", "must_yield", "note",
-        "operation", "owner", "source", "target", "then", "waker",
-    )  # fmt: skip
-
     signature: CachedPlan
-    owner: Owner
-    communicator: Communicator
-    operation: Operation  # if it has started
-    waker: Waker  # once it has slept. This keeps the descriptor open for the engine
+    source: Source
+    target: NDArray | None
+    size: int
+    make_result: Callable[[Transfer], Any] | None = None  # Without it, the result is `target`.
+    note: bytes = b""
+    peer: int = ALL
+    then: Afterwards | None = None
+    fills_out: bool = False
 
-    def __init__(
-        self,
-        plan: CachedPlan,
-        source: Source,
-        target: NDArray | None,
-        size: int,
-        make_result: Callable[[Transfer], Any] | None = None,
-        note: bytes = b"",
-    ) -> None:
-        """Without `make_result`, the result is `target`."""
-        self.signature = plan
-        self.peer = ALL
-        self.size = size
-        self.abandoned = False
-        self.source = source
-        self.target = target
-        self.make_result = make_result
-        self.note = note
-        self.fills_out = False
-        self.must_yield = False
-        self.then: Afterwards | None = None
-        # The reasons for which the engine may not have the arrays yet.
-        self.holds = 1 if type(source) is Input else 0
-        self.job: concurrent.futures.Future[NDArray] | None = None  # produces the input
+    must_yield: bool = False
+    abandoned: bool = False
+    holds: int = 0  # the reasons for which the engine may not have the arrays yet
+    job: concurrent.futures.Future[NDArray] | None = None  # produces the input
+    waker: Waker | None = None  # once it has slept. This keeps the descriptor open for the engine
+
+    owner: Owner = _LATER
+    communicator: Communicator = _LATER
+    operation: Operation = _LATER
+    timeout: float = _LATER
+    cause: Cause | None = None
+    tag: Tag | None = None
+    block: Block | None = None
+    topic: bytes = _LATER
+    number: int = _LATER
+    position: int = _LATER
+    serial: int = _LATER
+    started: float = _LATER
+
+    __repr__ = object.__repr__
 
     def poll(self) -> bool:
         return self.owner.session.forked or self.operation.poll()
@@ -89,12 +87,13 @@ class Transfer(Request):
         return self.operation.notify(waker.descriptor, waker.token)
 
     def result(self) -> Any:
-        if self.job:
+        if self.job is not None:
             self.wait_for_job()
         self.owner.finish(self)
         if self.peer != ALL:
             self.let_go()
-        return self.make_result(self) if self.make_result else self.target
+        make_result = self.make_result
+        return self.target if make_result is None else make_result(self)
 
     def abandon(self) -> Callable[[], None] | None:
         return self.owner.abandon(self)

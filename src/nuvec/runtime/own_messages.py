@@ -20,7 +20,7 @@ from nuvec.runtime.waiting.workers import Workers
 
 
 class OwnSend(Transfer):
-    __slots__ = ()
+    pass
 
 
 class OwnInbox(Inbox):

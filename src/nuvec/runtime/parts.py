@@ -7,7 +7,7 @@ in order, with or without the caller, so no other call of the tag can come betwe
 import time
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from nuvec.config import thresholds
 from nuvec.runtime.operations import CachedPlan, Transfer
@@ -18,23 +18,19 @@ from nuvec.runtime.waiting.waiters import Waker
 class FurtherPart(Transfer):
     """`explain` is called under the lock, once the parts before this one have finished."""
 
-    __slots__ = ("_explain",)
+    explain: Callable[[], dict[int, str]] = dict
+    is_further_part: ClassVar[bool] = True
 
-    is_further_part = True
-
-    def __init__(
-        self, alone: Transfer, suffix: bytes, explain: Callable[[], dict[int, str]]
-    ) -> None:
+    @classmethod
+    def of(cls, alone: Transfer, suffix: bytes, explain: Callable[[], dict[int, str]]) -> Self:
         """`alone` is the part as a call by itself. The ranks must also agree on `suffix`."""
         plan = alone.signature
         plan = CachedPlan(plan.name, plan.call + suffix, plan.compiled)
-        super().__init__(
-            plan, alone.source, alone.target, alone.size, alone.make_result, alone.note
-        )
-        self.then, self.fills_out, self._explain = alone.then, alone.fills_out, explain
+        given = alone.source, alone.target, alone.size, alone.make_result, alone.note
+        return cls(plan, *given, then=alone.then, fills_out=alone.fills_out, explain=explain)
 
     def explain_mismatch(self) -> dict[int, str]:
-        return self._explain()
+        return self.explain()
 
 
 class Parts:

@@ -7,6 +7,7 @@ its line in the totals. The native engine has those steps of `enqueue` and `fini
 other call to the methods here before it has changed anything.
 """
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from nuvec.runtime.operations import CachedPlan, Reception, Transfer
 from nuvec.runtime.own_messages import OwnSend
 from nuvec.runtime.session import Session
 from nuvec.runtime.waiting.call import Refusal, Waitable
-from nuvec.runtime.waiting.waiters import Waker, current_task
+from nuvec.runtime.waiting.waiters import Waker, current_task, running_loop
 
 
 class Queue:
@@ -34,7 +35,8 @@ class Queue:
         self._actions = session.rank.outbox.actions
         if isinstance(session.engine, NativeEngine) and communicator.has_headers:
             kinds = Transfer, CachedPlan, TagState, Block, Totals
-            native = session.engine.queue(self, kinds, current_task)
+            tasks = running_loop, asyncio.current_task, current_task
+            native = session.engine.queue(self, kinds, tasks)
             self.enqueue, self.finish = native.enqueue, native.finish  # type: ignore[method-assign]
 
     # `view` is the block whose view a call came through.

@@ -33,7 +33,7 @@ def shown(text: bytes) -> str:
 
 @functools.lru_cache(maxsize=256)
 def describe(dtype: DType, shape: tuple[int, ...]) -> str:
-    return f"{dtypes.name_of(dtype)}[{', '.join(map(str, shape))}]"
+    return f"{dtypes.name_of(dtype)}{list(shape)}"
 
 
 @functools.lru_cache(maxsize=256)

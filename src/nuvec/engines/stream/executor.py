@@ -39,6 +39,9 @@ class Executor:
     def compile(self, program: Program) -> Program:
         return program
 
+    def template(self, program_at: Callable[[int], Program], counts: range) -> Callable[[int], Any]:
+        return program_at
+
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], NDArray]:
         return partial(np.empty, shape, dtype)
 

@@ -47,6 +47,9 @@ class StreamOperation:
             self._owner.drive(self)
         return self.done
 
+    def poll_any(self) -> None:
+        """It leaves the work to the service loop, which sees to all operations alike."""
+
     def notify(self, descriptor: int, token: int) -> bool:
         with self._owner.lock:
             self._waker = (descriptor, token) if descriptor >= 0 else None

@@ -21,7 +21,7 @@ WINDOW = 64 << 20
 # Credit goes back in batches. The window is that much wider, so that they never narrow it.
 BATCH_BYTES = 256 << 10
 BATCH_MESSAGES = 1024
-_LEAST_CHARGE = 64  # src/native/python/fast_call.h must have the same.
+_LEAST_CHARGE = 64
 
 
 @dataclass(slots=True)
@@ -52,14 +52,6 @@ class Window:
         account.blocked[send.serial] = send
         heapq.heappush(account.smallest, (send.size, send.serial))
         return False
-
-    def room_to_send(self, peer: int) -> int:
-        account = self._accounts[peer]
-        return 0 if account.blocked else WINDOW - account.used
-
-    def room_to_receive(self, peer: int) -> int:
-        """How much more can be received before the peer is owed a `Credit`."""
-        return BATCH_BYTES - self._accounts[peer].received_bytes - 1
 
     def is_blocked(self, send: Request) -> bool:
         return send.serial in self._accounts[send.peer].blocked
@@ -108,7 +100,7 @@ class Window:
     def on_received(self, peer: int, serial: int, size: int) -> None:
         account = self._accounts[peer]
         account.received.append(serial)
-        account.received_bytes += max(size, _LEAST_CHARGE)
+        account.received_bytes += size if size > _LEAST_CHARGE else _LEAST_CHARGE
         account.received_size += size
         if account.received_bytes >= BATCH_BYTES or len(account.received) >= BATCH_MESSAGES:
             self._relay.tell(peer, Credit(self._relay.context, account.received))

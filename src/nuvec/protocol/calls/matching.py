@@ -7,7 +7,9 @@
 """
 
 from collections import OrderedDict, deque
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from nuvec.protocol.actions import Collect, Outbox, Wake
 from nuvec.protocol.calls.requests import Request, label
@@ -17,7 +19,7 @@ from nuvec.wire.notices import Cause
 ANYTHING = "*"  # as what a receive expects: an array or an object, from whichever rank
 
 
-class Message(NamedTuple):
+class Message(msgspec.Struct, gc=False):
     arrival: int  # this rank's latest serial when it was reported
     serial: int  # the sender's
     description: str
@@ -26,7 +28,10 @@ class Message(NamedTuple):
 
 
 class Receive(Request):
-    __slots__ = ("arrival", "expected", "is_watched", "mailbox", "message")
+    __slots__ = (
+        *(name for name in Request.__annotations__ if name != "is_further_part"),
+        *("arrival", "expected", "is_watched", "mailbox", "message"),
+    )
 
     expected: str | None  # a description, or `None` for any array
     mailbox: "Mailbox"  # once it has started
@@ -75,8 +80,16 @@ class Mailbox:
         return not self.paused and (receive in self._ready or receive in self._matched)
 
     def on_message(self, serial: int, description: str, size: int, data: Any) -> None:
-        self._messages.append(Message(self._outbox.serial, serial, description, size, data))
-        self._promote()
+        message = Message(self._outbox.serial, serial, description, size, data)
+        first = None if self._messages or self.paused else next(iter(self.waiting), None)
+        if first is None or not first.accepts(description):
+            self._messages.append(message)
+            self._promote()
+            return
+        del self.waiting[first]  # As `_promote` and `match` would, in one step.
+        self._matched[first], first.arrival = message, message.arrival
+        if first.is_watched:
+            self._outbox.add(Wake(first))
 
     def put_back(self, message: Message) -> None:
         while self._matched:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Protocol, TypeAlias
 
 import msgspec
 
@@ -26,10 +26,8 @@ class Signature(Protocol):
 class Request:
     """One collective, send or receive. Whoever makes it sets the first six fields."""
 
-    __slots__ = (  # noqa: RUF023
-        "signature", "peer", "size", "timeout", "cause", "abandoned",
-        "tag", "block", "topic", "number", "position", "serial", "started",
-    )  # fmt: skip
+    if not TYPE_CHECKING:
+        __slots__ = ()  # Each kind has its own, since a `Struct` can inherit none.
 
     signature: Signature
     peer: int
@@ -46,7 +44,7 @@ class Request:
     serial: int  # rises with each request of this rank
     started: float
 
-    is_further_part = False  # of a call whose first step speaks for it in logs and errors
+    is_further_part: ClassVar[bool] = False  # The first speaks for the call in logs and errors.
 
     def describe(self) -> str:
         return describe(self.signature, self.tag, self.number, self.position, self.peer)

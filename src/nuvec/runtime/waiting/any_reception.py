@@ -29,7 +29,12 @@ class AnyReception(Defaults):
         self.must_yield = self._receives[0].must_yield
 
     def poll(self) -> bool:
-        return self._session.forked or self._session.do(self._claim, None)
+        if self._session.forked:
+            return True
+        firsts = [receive.first for receive in self._receives if receive.first is not None]
+        if firsts and not self._wildcard.chosen and not any(first.done for first in firsts):
+            firsts[0].poll_any()
+        return self._session.do(self._claim, None)
 
     def arm(self, waker: Waker) -> bool:
         return self._session.do(self._claim, waker)
@@ -48,7 +53,8 @@ class AnyReception(Defaults):
             if self._enqueue(receive) is not receive:  # Whatever refuses one refuses the first.
                 wildcard.chosen = receive
                 return
-            self._session.driver.collect(receive.topic)
+            if receive.first is not None and receive.first.done:
+                self._session.driver.collect(receive.topic)
         for receive in self._receives:  # Only now, so that all the messages that are in compete.
             receive.wildcard, receive.is_watched = wildcard, True
         wildcard.choose()
