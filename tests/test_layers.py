@@ -129,6 +129,8 @@ def test_what_is_built_on_groups_reaches_into_them_only_through_the_internal_int
     for name, used in used_by(*built):
         below = ("nuvec.protocol", "nuvec.runtime", "nuvec.api.")
         assert not [other for other in used - INTERFACE if other.startswith(below)], name
+        text = MODULES[name].read_text(encoding="utf-8")
+        assert not re.search(r"\b(Session|session_of|scope_of|_scope)\b", text), name
 
 
 def test_nothing_in_a_group_can_unpickle():

@@ -12,6 +12,7 @@ from nuvec import AbortedError, MismatchError, NuvecError
 from nuvec.plans.direct import LEAST_RANKS
 from nuvec.protocol.calls.requests import ALL, Block
 from nuvec.protocol.communicator import Communicator
+from nuvec.runtime.injection import Injector
 from nuvec.runtime.operations import CachedPlan, Reception, Transfer
 from nuvec.runtime.queue import Queue
 from nuvec.runtime.splitting import start_split
@@ -143,7 +144,7 @@ class Runner:
             self._session.do(self._group.skip, self._tag, self._view)
         if fault.kind in ("raise", "refuse"):
             raise GivenUp
-        self._session.set_delay(fault.seconds if fault.kind == "delay" else 0)
+        Injector(self._session).delay(fault.seconds if fault.kind == "delay" else 0)
         timeout = fault.seconds if fault.kind == "timeout" else math.inf
         patience = fault.seconds if fault.kind.startswith("cancel") else math.inf
         self.doing = f"{step.kind} {step.name}"

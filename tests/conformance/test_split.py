@@ -7,7 +7,7 @@ import pytest
 
 import nuvec
 from nuvec import GroupClosedError, MismatchError, PeerLostError
-from nuvec.api.internal import session_of
+from nuvec.api.group import session_of
 from tests.support.clusters import STREAM, running
 from tests.support.values import MIB, eventually
 

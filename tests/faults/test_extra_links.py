@@ -8,7 +8,7 @@ import pytest
 
 import nuvec
 from nuvec import Options
-from nuvec.api.internal import session_of
+from nuvec.api.group import session_of
 from nuvec.net.stream import PlainStream
 from nuvec.testing.job import Job
 from nuvec.wire.control import heartbeat_interval

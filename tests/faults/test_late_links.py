@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 import nuvec
-from nuvec.api.internal import session_of, splits_of
+from nuvec.api.group import session_of
+from nuvec.api.internal import splits_of
 from nuvec.net import service
 from tests.support.clusters import running
 from tests.support.forming import until

@@ -31,7 +31,7 @@ class Healing:
     def set_form_timeout(self, seconds, *ranks):
         """A short one from the start would be too short for a loaded machine."""
         for rank in ranks:
-            state = self.job.ranks[rank].sessions[-1].healing.member._state
+            state = self.job.ranks[rank].injectors[-1]._session.healing.member._state
             state._rules = msgspec.structs.replace(state._rules, form_timeout=seconds)
 
     async def heal(self, *ranks):

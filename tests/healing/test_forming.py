@@ -12,7 +12,8 @@ import nuvec
 from nuvec import Options, testing
 from nuvec.api import forming
 from nuvec.api.forming import Forming
-from nuvec.api.internal import members, session_of
+from nuvec.api.group import session_of
+from nuvec.api.internal import members
 from nuvec.config.environment import RingSetup
 from nuvec.forming import tcp
 from nuvec.net import service

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nuvec import PeerLostError
-from nuvec.api.internal import session_of
+from nuvec.api.group import session_of
 from nuvec.runtime import operations
 from tests.support.clusters import STREAM, running
 from tests.support.values import MIB

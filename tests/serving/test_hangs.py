@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from nuvec import wait
-from nuvec.api.internal import session_of
+from nuvec.api.group import session_of
 from nuvec.serving import (
     BatchService,
     HandlerError,

@@ -13,7 +13,8 @@ import trio
 
 import nuvec
 from nuvec import ConfigError, GroupClosedError, Options, PeerLostError
-from nuvec.api.internal import address_of, session_of
+from nuvec.api.group import session_of
+from nuvec.api.internal import address_of
 from nuvec.testing import local_groups, run
 
 backends = pytest.mark.parametrize("backend", ["ring", "jaccl"])

@@ -5,9 +5,9 @@ import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nuvec.api.scope import Scope
+from nuvec.api.scope import Scoped
 from nuvec.net import service
 from nuvec.protocol.calls.matching import Receive
 from nuvec.protocol.calls.requests import ALL, Block, Request, Tag, label
@@ -53,18 +53,19 @@ class Activity:
     made = 0
     is_shared = False  # a thread outside its context has made calls meanwhile
 
-    def __init__(self, scope: Scope) -> None:
-        """`scope` is its view's, or for code that has no tag, the group's."""
-        self.scope = scope
+    def __init__(self, group: Scoped) -> None:
+        """`group` is its view, unless the code has no tag."""
+        self.scope = group._scope
         self.strays: dict[tuple[bytes, Tag | None], int] = {}  # the latest, by context and tag
 
     def on_stray(self) -> None:
         """In the caller's thread, perhaps under the lock."""
 
-    def on_split(self, child: Scope) -> None:
+    def on_split(self, child: Any) -> None:
         """Close the new group once nothing refers to it."""
-        closing = child.session.close, child.communicator
-        weakref.finalize(child.plans, service.call_soon, *closing).atexit = False
+        scope = child._scope
+        closing = scope.session.close, scope.communicator
+        weakref.finalize(scope.plans, service.call_soon, *closing).atexit = False
 
     def note_stray(self, communicator: Communicator, call: Request | None, tag: Tag | None) -> None:
         key, ways = (communicator.context, tag), _COLLECTIVES
@@ -177,10 +178,10 @@ class Tagger:
         return tag, view
 
 
-def on_split(child: Scope) -> None:
+def on_split(child: Scoped) -> None:
     """In the context of the code that has awaited the split. Those of `load` end with the job's."""
-    activity = current_activity.get()
-    if activity and activity.scope.session is child.session and activity.scope.tag is not None:
+    activity, session = current_activity.get(), child._scope.session
+    if activity and activity.scope.session is session and activity.scope.tag is not None:
         activity.on_split(child)
 
 
@@ -192,7 +193,7 @@ def is_askew(ways: int) -> bool:
     return bool(ways & _COLLECTIVES) or ways == _SENDS | _RECEIVES
 
 
-def abort_plain_calls(scope: Scope, tag: Tag) -> None:
+def abort_plain_calls(group: Scoped, tag: Tag) -> None:
     """Give up this rank's calls under the tag that were made in no block."""
 
     def abort(communicator: Communicator) -> None:
@@ -202,7 +203,7 @@ def abort_plain_calls(scope: Scope, tag: Tag) -> None:
                 communicator.tagging.abort(state, block, tag, _ENDED)
             communicator.tags.tidy(state)
 
-    scope.session.do(abort, scope.communicator)
+    group._scope.session.do(abort, group._scope.communicator)
 
 
 def _requests_of(communicator: Communicator) -> Iterator[Request]:

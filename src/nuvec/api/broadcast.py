@@ -9,7 +9,6 @@ from nuvec import arrays
 from nuvec.api import arguments, results, tree_broadcast
 from nuvec.api.collectives import (
     ArrayT,
-    Calls,
     Started,
     begin,
     description_of,
@@ -19,7 +18,7 @@ from nuvec.api.collectives import (
     source_of,
 )
 from nuvec.api.plan_cache import Collective
-from nuvec.api.scope import Scope
+from nuvec.api.scope import Scope, Scoped
 from nuvec.arrays import NUMPY, Kind
 from nuvec.arrays.dtypes import NDArray
 from nuvec.arrays.trees import CONTAINERS
@@ -30,7 +29,7 @@ from nuvec.runtime.operations import Source, Transfer
 from nuvec.runtime.waiting.call import Call
 
 
-class Broadcast(Calls):
+class Broadcast(Scoped):
     @overload
     def broadcast(
         self,

@@ -26,12 +26,6 @@ ArrayT = TypeVar("ArrayT")  # a NumPy array, a PyTorch CPU tensor or an MLX arra
 Started: TypeAlias = Coroutine[Any, Any, T]
 
 
-class Calls:
-    """A family of `Group`'s methods."""
-
-    _scope: Scope
-
-
 def begin(
     scope: Scope, tag: object, timeout: object, prepare: Callable[..., Transfer], *given: object
 ) -> Waitable[Any]:

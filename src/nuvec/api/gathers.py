@@ -6,7 +6,6 @@ from typing import Any
 from nuvec.api import arguments
 from nuvec.api.collectives import (
     ArrayT,
-    Calls,
     Started,
     array_from,
     begin,
@@ -14,7 +13,7 @@ from nuvec.api.collectives import (
     same_shaped,
 )
 from nuvec.api.plan_cache import Collective, Shape, checked_size
-from nuvec.api.scope import Scope
+from nuvec.api.scope import Scope, Scoped
 from nuvec.arrays import Kind, dtypes
 from nuvec.arrays.dtypes import DType
 from nuvec.plans import mlx
@@ -28,7 +27,7 @@ from nuvec.runtime.operations import Transfer
 from nuvec.runtime.waiting.call import Call
 
 
-class Gathers(Calls):
+class Gathers(Scoped):
     def all_gather(
         self, x: ArrayT, out: Any = None, *, tag: Tag | None = None, timeout: float | None = None
     ) -> Started[ArrayT]:

@@ -29,6 +29,7 @@ from nuvec.observe.asking import status_of
 from nuvec.observe.stats import LinkStats, OperationStats, Stats, Transport, of_wires
 from nuvec.observe.status import Status
 from nuvec.protocol.calls.requests import Tag
+from nuvec.runtime.session import Session
 from nuvec.runtime.waiting import ctrl_c
 from nuvec.runtime.waiting.blocking import may_block
 from nuvec.runtime.waiting.call import Call, Pending, is_call, starts_call, wait
@@ -323,3 +324,7 @@ for _name, _method in inspect.getmembers(Group, inspect.isfunction):
 
 def scope_of(group: Group) -> Scope:
     return group._scope
+
+
+def session_of(group: Group) -> Session:
+    return group._scope.session

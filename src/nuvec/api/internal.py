@@ -18,9 +18,9 @@ from nuvec.api.activity import (
 from nuvec.api.arguments import integer
 from nuvec.api.collectives import ArrayT, Started
 from nuvec.api.forming import form, formed
-from nuvec.api.group import Group, scope_of
+from nuvec.api.group import Group, scope_of, session_of
 from nuvec.api.reductions import start_sum_of_shares
-from nuvec.api.scope import Scope, checked_tag
+from nuvec.api.scope import checked_tag
 from nuvec.api.sequence import open_sequence
 from nuvec.config.environment import RingSetup
 from nuvec.config.options import Options
@@ -31,9 +31,9 @@ from nuvec.net.service import in_own_thread
 from nuvec.observe.asking import status_at
 from nuvec.observe.status import RankStatus, Status
 from nuvec.protocol.calls.requests import Tag
-from nuvec.runtime.process import sessions
+from nuvec.runtime.healing import Healing
+from nuvec.runtime.injection import Injector
 from nuvec.runtime.sequences import NativeSequence
-from nuvec.runtime.session import Session
 from nuvec.runtime.waiting import ctrl_c
 from nuvec.runtime.waiting.blocking import may_block, this_thread
 from nuvec.runtime.waiting.call import (
@@ -53,23 +53,23 @@ __all__ = [  # noqa: RUF022
     "ArrayT", "Call", "Pending", "Refusal", "Started", "Tag", "checked_tag", "integer",
     "is_blocking", "may_block", "running_loop", "starts_call", "sum_of_shares",
     # For adapters: carrying a request's tag
-    "NATIVE", "Activity", "Calls", "Scope", "abort_plain_calls", "current_activity",
-    "is_askew", "message_balance", "scope_of", "splits_of", "tagged_like", "tagger_of",
+    "NATIVE", "Activity", "Calls", "abort_plain_calls", "context_of", "current_activity",
+    "is_askew", "message_balance", "splits_of", "tagged_like", "tagger_of",
     # For services
-    "JobEnded", "forming_with", "has_native_calls", "has_served", "heals", "is_ending",
-    "leave_out_of_stats", "start_closing",
+    "JobEnded", "forming_with", "has_native_calls", "has_served", "healing_of", "heals",
+    "hurry_closing", "is_ending", "leave_out_of_stats", "options_of", "start_closing",
     # For adapters: standing in for another library's groups and handles
     "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "init_at",
     "on_service_loop", "waitable_of",
     # For adapters: calls from native code
     "NativeSequence", "is_same", "is_stopped", "leave", "sequence_for", "untagged",
-    # For adapters: a call of many steps, made by a thread
+    # For adapters: a call of many parts, made by a thread
     "Defaults", "in_own_thread", "is_aborted", "is_view", "op_timeout_of", "show_disk_wait",
     "wait",
     # For diagnosis
     "RankStatus", "Status", "address_of", "members_of", "status_at",
-    # For fault injection, through the methods of `Session` under that heading
-    "Session", "members", "session_of", "sessions",
+    # For fault injection
+    "Injector", "injector_of", "members",
 ]  # fmt: skip
 
 
@@ -125,6 +125,25 @@ def heals(group: Group) -> bool:
     """Whether it is the whole group of a job with `min_size`."""
     session = session_of(group)
     return session.healing is not None and scope_of(group).communicator is session.rank.root
+
+
+def healing_of(group: Group) -> Healing | None:
+    """Of the group's job, if that has `min_size`."""
+    return session_of(group).healing
+
+
+def options_of(group: Group) -> Options:
+    return session_of(group).options
+
+
+def context_of(group: Group) -> bytes:
+    """What tells it from the job's other groups, on every rank."""
+    return scope_of(group).communicator.context
+
+
+def hurry_closing(group: Group) -> None:
+    """Cut short whatever closing its job still waits for."""
+    session_of(group).hurry()
 
 
 def leave_out_of_stats(group: Group, *tags: Tag) -> None:
@@ -218,5 +237,5 @@ def address_of(group: Group, rank: int) -> str:
     return session_of(group).rank.job.addresses[members_of(group)[rank]]
 
 
-def session_of(group: Group) -> Session:
-    return scope_of(group).session
+def injector_of(group: Group) -> Injector:
+    return Injector(session_of(group))

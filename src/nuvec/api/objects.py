@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from nuvec.api import arguments, results
-from nuvec.api.collectives import Calls, Started, T, begin, note_from, prepared
+from nuvec.api.collectives import Started, T, begin, note_from, prepared
 from nuvec.api.plan_cache import Collective, checked_size
-from nuvec.api.scope import Scope
+from nuvec.api.scope import Scope, Scoped
 from nuvec.arrays import packing, serialization
 from nuvec.arrays.packing import BYTE
 from nuvec.errors import MismatchError
@@ -37,7 +37,7 @@ class _RootValueError(MismatchError, ValueError):
     pass
 
 
-class Objects(Calls):
+class Objects(Scoped):
     @overload
     def broadcast_object(
         self,

@@ -13,7 +13,6 @@ from nuvec import arrays
 from nuvec.api import arguments, numbers, trees
 from nuvec.api.collectives import (
     ArrayT,
-    Calls,
     Started,
     begin,
     equal_share,
@@ -23,7 +22,7 @@ from nuvec.api.collectives import (
     source_of,
 )
 from nuvec.api.plan_cache import Collective, Describe, Shape, checked_size
-from nuvec.api.scope import Scope
+from nuvec.api.scope import Scope, Scoped
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, Reduction
 from nuvec.arrays.trees import CONTAINERS
@@ -42,7 +41,7 @@ Op: TypeAlias = Literal["sum", "mean", "product", "max", "min", "and", "or", "xo
 _SHOWN_COUNTS = 200  # characters, so that a call of any number of ranks fits in a frame
 
 
-class Reductions(Calls):
+class Reductions(Scoped):
     def all_sum(
         self, x: ArrayT, out: Any = None, *, tag: Tag | None = None, timeout: float | None = None
     ) -> Started[ArrayT]:

@@ -9,7 +9,6 @@ import numpy as np
 from nuvec.api import arguments, results
 from nuvec.api.collectives import (
     ArrayT,
-    Calls,
     Started,
     array_from,
     begin,
@@ -19,7 +18,7 @@ from nuvec.api.collectives import (
     same_shaped,
 )
 from nuvec.api.plan_cache import Collective, Shape, checked_size
-from nuvec.api.scope import Scope
+from nuvec.api.scope import Scope, Scoped
 from nuvec.arrays import NUMPY, Input, Kind, dtypes
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.config import thresholds
@@ -35,7 +34,7 @@ from nuvec.runtime.waiting.call import Call
 Lengths = tuple[int, ...]
 
 
-class Scatters(Calls):
+class Scatters(Scoped):
     @overload
     def scatter(
         self,

@@ -94,6 +94,12 @@ class Scope(msgspec.Struct, frozen=True):
         return tag
 
 
+class Scoped:
+    """A `Group`, for the modules that it is made of."""
+
+    _scope: Scope
+
+
 def scope_for(formed: Formed) -> Scope:
     session, place = formed.session, formed.place
     if formed.mlx_wires:

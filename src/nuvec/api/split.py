@@ -9,13 +9,13 @@ import numpy as np
 
 from nuvec.api import activity, arguments, collectives
 from nuvec.api.gathers import describe_all_gather
-from nuvec.api.scope import Scope
+from nuvec.api.scope import Scope, Scoped
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.operations import Transfer
 from nuvec.runtime.splitting import start_split
 from nuvec.runtime.waiting.call import Waitable
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Scoped)
 
 _PROBLEM_BYTES = 1024  # the room for a rank to say why it could not make a link
 
@@ -30,8 +30,8 @@ def split(
 ) -> Waitable[Any]:
     def wrapped(child: Communicator) -> Generator[Any, Any, T]:
         yield from ()
-        activity.on_split(made := scope.for_child(child))
-        return make_group(made)
+        activity.on_split(made := make_group(scope.for_child(child)))
+        return made
 
     gather, confirm = collectives.prepared(scope, tag, _prepare, color, key)
     started = scope.enqueue(

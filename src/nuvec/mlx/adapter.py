@@ -161,7 +161,7 @@ class Adapter:
             if lent.group and lent.sequence and has_crashed:
                 internal.leave(lent.group)
             elif lent.group and lent.sequence:
-                lent.sequence.hurry(internal.session_of(lent.group).options.timeout)
+                lent.sequence.hurry(internal.options_of(lent.group).timeout)
         _mlx.finish_all()
 
 

@@ -65,7 +65,7 @@ def check_environment(mx: Any) -> None:
 
 def check_group(mx: Any, group: Group) -> None:
     if group.size > 1:
-        _check(mx, internal.session_of(group).options, spans_machines=group.engine != "native")
+        _check(mx, internal.options_of(group), spans_machines=group.engine != "native")
 
 
 def is_built() -> bool:

@@ -1,7 +1,7 @@
 """One rank's protocol and engine, shared by a group and those that are split from it."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict
 from functools import partial
@@ -55,7 +55,7 @@ class Session:
         self.sharing: set[int] = set()  # the peers whose links use shared memory
         self.driver = Driver(rank, engine, host, self.locked)
         self.lock = threading.RLock()
-        self._peers = peers
+        self.peers = peers
         self._actions = rank.outbox.actions
         self._now = host.now
         rank.give_up_at = host.patience
@@ -158,7 +158,7 @@ class Session:
         """Bytes sent and received, per peer that this rank has a link to."""
         totals: dict[int, tuple[int, int]] = {}
         with self.lock:
-            for link, peer in enumerate(() if self.forked else self._peers):
+            for link, peer in enumerate(() if self.forked else self.peers):
                 if peer in self.rank.outbox.linked:
                     (sent, received), before = self.engine.traffic(link), totals.get(peer, (0, 0))
                     totals[peer] = before[0] + sent, before[1] + received
@@ -197,40 +197,6 @@ class Session:
         for communicator in self.rank.communicators.values():
             life = communicator.life
             life.stopped, life.error = causes.FORKED, causes.to_error(causes.FORKED)
-
-    # Fault injection
-
-    def mute(self, peers: Iterable[int]) -> None:
-        """Pass nothing to or from these ranks, not even a connection's end."""
-        muted = set(peers)
-        for link, peer in enumerate(self._peers):
-            if peer in muted:
-                self.engine.mute(link, True)
-
-    def fall_silent(self) -> None:
-        """Neither speak nor notice anything, as a suspended process."""
-        with self.lock:
-            self.rank.detector.stopped = self.driver.is_suspended = True
-            self.mute(set(self._peers) - {self.rank.job.rank})
-        if self.healing:
-            self.healing.fall_silent()
-
-    def strike(self, how: str) -> None:
-        """End as a killed process would. Its own calls raise that it was `how` by the test."""
-        self.fall_silent()
-        if self.healing:
-            self.healing.halt()
-        self.halt(causes.struck(self.rank.job.rank, self.rank.root.name, how))
-
-    def note_cut(self) -> None:
-        """Believe what the kernel would say at both ends of a link that is really cut."""
-        with self.lock:
-            self.driver.is_cut_off = True
-
-    def set_delay(self, seconds: float) -> None:
-        """From now on, start each collective and send this long after its call."""
-        with self.lock:
-            self.rank.outbox.delay = seconds
 
     def do(self, step: Callable[..., T], *arguments: object) -> T:
         """Run a step for a caller, who gets its result or its exception."""

@@ -15,13 +15,12 @@ from nuvec.api.internal import (
     NATIVE,
     Activity,
     Calls,
-    Scope,
     Tag,
     abort_plain_calls,
+    context_of,
     current_activity,
     may_block,
     message_balance,
-    scope_of,
     splits_of,
 )
 from nuvec.serving.awaits import ends_of
@@ -105,11 +104,11 @@ class Tagged(Watched):
         self._views = [block.__enter__() for block in self._open]
         self._has_left = self._is_aborted = False
         self.view = self._views[0]
-        super().__init__(scope_of(self.view))
+        super().__init__(self.view)
 
-    def on_split(self, child: Scope) -> None:
+    def on_split(self, child: Group) -> None:
         super().on_split(child)
-        block = Group(child).tagged(self._tag)
+        block = child.tagged(self._tag)
         self._views.append(block.__enter__())
         self._open.append(block)
         if self._has_left:
@@ -158,8 +157,8 @@ async def settle(group: Group, context: bytes, tag: Tag) -> None:
     """
     current_activity.set(None)
     for each in (group, *splits_of(group)):
-        if scope_of(each).communicator.context == context:
-            abort_plain_calls(scope_of(each), tag)
+        if context_of(each) == context:
+            abort_plain_calls(each, tag)
             while each.health():
                 with contextlib.suppress(NuvecError), each.tagged(tag) as view:
                     await view.all_min(np.zeros((1,) * 8, np.int8), timeout=math.inf)

@@ -22,9 +22,7 @@ from typing import Any
 from nuvec import Group, MismatchError, NuvecError, wait
 from nuvec.api import backends
 from nuvec.api.internal import (
-    Scope,
     has_native_calls,
-    scope_of,
     start_closing,
     tagger_of,
 )
@@ -76,7 +74,7 @@ class _Step(Tagged):
     def on_stray(self) -> None:
         self._on_stray()
 
-    def on_split(self, child: Scope) -> None:
+    def on_split(self, child: Group) -> None:
         super().on_split(child)
         self._on_stray()  # The model may have kept it on only some ranks.
 
@@ -109,7 +107,7 @@ class Batches:
         self._loaded: Step | None = None  # until the thread has it
         self._new_budget = math.inf
         # Owned by the thread. The loop reads the first three.
-        self._loading = Watched(scope_of(chain.group))
+        self._loading = Watched(chain.group)
         self._current: _Step | None = None
         self._next_number = 0
         self._has_strayed = False  # Any thread may set it.

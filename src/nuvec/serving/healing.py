@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from nuvec import Group, PeerLostError
-from nuvec.api.internal import heals, session_of
+from nuvec.api.internal import healing_of, heals
 from nuvec.serving.admission import Admission, Ticket
 
 logger = logging.getLogger("nuvec")
@@ -23,7 +23,7 @@ def role_of(group: Group) -> int:
 
 
 def is_whole(group: Group) -> bool:
-    healing = session_of(group).healing if heals(group) else None
+    healing = healing_of(group) if heals(group) else None
     return healing is None or group.size == healing.member.setup.size
 
 
@@ -35,13 +35,13 @@ async def stand_by(group: Group) -> None:
     """Keep a group that has no front until it fails or a rank waits to join, then close it."""
     logger.warning("the service is down until rank 0 is back")
     async with group:
-        healing = session_of(group).healing
+        healing = healing_of(group)
         await _until(group, lambda: bool(group.joining or (healing and healing.member.closed)))
 
 
 def shortage(group: Group, leaving: Collection[int]) -> PeerLostError | None:
     """Why no group can form once these ranks have left, if none can."""
-    healing = session_of(group).healing
+    healing = healing_of(group)
     assert healing is not None
     rest, job = group.size + len(group.joining) - len(leaving), healing.member
     if rest >= (job.options.min_size or 0) and 2 * rest >= job.setup.size:
@@ -52,7 +52,7 @@ def shortage(group: Group, leaving: Collection[int]) -> PeerLostError | None:
 
 def leave_the_job(group: Group) -> None:
     """After closing a group. The others would wait `form_timeout` for this rank to form again."""
-    if healing := session_of(group).healing:
+    if healing := healing_of(group):
         healing.halt()
 
 

@@ -12,8 +12,8 @@ from nuvec.api.internal import (
     JobEnded,
     forming_with,
     has_served,
+    hurry_closing,
     is_ending,
-    session_of,
     start_closing,
 )
 from nuvec.serving import failures, healing
@@ -157,8 +157,8 @@ class Member:
         self.runner.halt()
         for task in self._tasks:
             task.cancel()
-        hurry = session_of(self.group).hurry
-        timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, hurry)
+        loop = asyncio.get_running_loop()
+        timer = None if seconds is None else loop.call_later(seconds, hurry_closing, self.group)
         try:
             await self.group.aclose()
         finally:

@@ -27,7 +27,6 @@ from nuvec.api import backends
 from nuvec.api.internal import (
     current_activity,
     is_askew,
-    scope_of,
     start_closing,
     tagger_of,
 )
@@ -113,7 +112,7 @@ class Requests:
     ) -> None:
         self._handler, self._chain, self._group = handler, chain, chain.group
         self._admission, self._tasks = admission, tasks
-        self._loader, self._loading = loader, Watched(scope_of(chain.group))
+        self._loader, self._loading = loader, Watched(chain.group)
         self._outside = tagger_of(chain.group).outside
         self._parts: dict[int, _Part] = {}
         self._settling: set[asyncio.Task[None]] = set()

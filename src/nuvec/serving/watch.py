@@ -29,7 +29,7 @@ from nuvec.api.internal import (
     has_native_calls,
     members_of,
     op_timeout_of,
-    session_of,
+    options_of,
 )
 from nuvec.serving.activities import Look, State
 from nuvec.serving.chain import Chain
@@ -67,7 +67,7 @@ class _Record:
 
 def patience_of(group: Group) -> float:
     limit = op_timeout_of(group)
-    return limit if limit < math.inf else session_of(group).options.timeout
+    return limit if limit < math.inf else options_of(group).timeout
 
 
 class Watch:
@@ -163,7 +163,7 @@ class Watch:
         """How far one rank may lag behind another, and the option that says so."""
         limits = [(op_timeout_of(self._group), "op_timeout")]
         if number == LOAD:
-            limits.append((session_of(self._group).options.form_timeout, "form_timeout"))
+            limits.append((options_of(self._group).form_timeout, "form_timeout"))
         return max(limits)
 
     def _describe(self, number: int, late: list[int]) -> str:
@@ -260,7 +260,7 @@ async def find_stranded(group: Group, finished: Callable[[], int | None]) -> tup
         ]
         silent = [each["rank"] for each in ranks if each["state"] == "silent"]
         silent_for = silent_for + STUCK_SECONDS if silent else 0.0
-        if silent_for >= session_of(group).options.timeout:
+        if silent_for >= options_of(group).timeout:
             causes.append(f"rank {silent[0]} holds the GIL, as some of MLX's waits do")
         if causes and finished() == number and not _has_queued_calls():
             return number, Failure.found(group.rank, f"{RETURNED_EARLY}: {causes[0]}")

@@ -82,7 +82,7 @@ def _cut_wire(rank: Rank, peer: int, wire: int) -> bool:
     """Returns whether the link has another."""
     if isinstance(wire, bool) or not isinstance(wire, numbers.Integral):
         raise TypeError(f"wire must be an integer, not {wire!r}")
-    mender = rank.sessions[-1].engine.menders.get(rank.place_of(peer))
+    mender = rank.injectors[-1].mender_of(peer)
     link = f"the link between ranks {rank.number} and {peer}"
     if mender is None:
         raise ValueError(
@@ -99,4 +99,4 @@ def _cut_wire(rank: Rank, peer: int, wire: int) -> bool:
 
 
 def _are_linked(rank: Rank, peer: int) -> bool:
-    return rank.place_of(peer) in rank.sessions[-1].traffic()
+    return rank.injectors[-1].is_linked(peer)

@@ -11,12 +11,11 @@ from typing import Protocol
 
 from nuvec.api import backends, forming
 from nuvec.api.group import Group
-from nuvec.api.internal import Session, session_of
+from nuvec.api.internal import Injector, injector_of
 from nuvec.config.environment import JacclSetup, RingSetup, Setup
 from nuvec.config.options import Backend, Options
 from nuvec.engines.verbs import Library
 from nuvec.errors import GroupClosedError
-from nuvec.testing import halting
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,12 @@ class Surroundings(Protocol):
         """Send the rank's process a signal, if it has one to itself."""
 
 
-# A session's rank lives as long as the test's job, which holds it.
-_ranks: weakref.WeakValueDictionary[Session, "Rank"] = weakref.WeakValueDictionary()
+# A rank lives as long as the test's job, which holds it.
+_ranks: weakref.WeakValueDictionary[Injector, "Rank"] = weakref.WeakValueDictionary()
 
 
 def rank_of(group: Group) -> "Rank":
-    rank = _ranks.get(session_of(backends.checked_group(group)))
+    rank = _ranks.get(injector_of(backends.checked_group(group)))
     if rank is None or rank.closed:
         raise ValueError(
             f"{group!r} does not belong to a running test. Faults need a group from local_groups, "
@@ -63,7 +62,7 @@ class Rank(backends.Cache):
         super().__init__()
         self.place, self.surroundings = place, surroundings
         self.number = place.setup.rank
-        self.sessions: list[Session] = []  # one per forming
+        self.injectors: list[Injector] = []  # one per forming
         self.is_down = False  # killed or frozen, and not started again
         self.closed = False
         self._listeners = listeners
@@ -101,13 +100,13 @@ class Rank(backends.Cache):
         self.is_down = False
         listeners, self._listeners = self._listeners, []
         if isinstance(setup, JacclSetup):
-            if self.sessions:
+            if self.injectors:
                 self.surroundings.mend()
             group = await forming.form(setup, options, listeners, library=self.place.library)
         else:
             group = await forming.form(setup, options, listeners)
-        self.sessions.append(session_of(group))
-        _ranks[self.sessions[-1]] = self
+        self.injectors.append(injector_of(group))
+        _ranks[self.injectors[-1]] = self
         if self._delay:
             self.delay(self._delay)
         return group
@@ -127,35 +126,30 @@ class Rank(backends.Cache):
     def kill(self) -> None:
         self.surroundings.strike(signal.SIGKILL)
         self.is_down, self._delay = True, 0.0
-        self.sessions[-1].strike("killed")
+        self.injectors[-1].strike("killed")
 
     def freeze(self) -> None:
         self.surroundings.strike(signal.SIGSTOP)
         self.is_down = True
-        halting.suspend(self.sessions[-1])
+        self.injectors[-1].suspend()
 
     def cut_from(self, peer: int) -> None:
         """Cut a TCP link. One end is enough, and so the peer still gets what was sent before."""
         self.note_cut()
-        self.sessions[-1].mute([self.place_of(peer)])
-
-    def place_of(self, peer: int) -> int:
-        """The rank that one of the job has in the latest group, or -1."""
-        members = self.sessions[-1].rank.job_ranks
-        return members.index(peer) if peer in members else -1
+        self.injectors[-1].mute(peer)
 
     def note_cut(self) -> None:
         """What the kernel would tell both ends of a real cut."""
-        self.sessions[-1].note_cut()
+        self.injectors[-1].note_cut()
 
     def delay(self, seconds: float) -> None:
         self._delay = seconds
-        self.sessions[-1].set_delay(seconds)
+        self.injectors[-1].delay(seconds)
 
 
 async def close_ranks(ranks: list[Rank]) -> None:
     """On the service loop. Nothing is flushed, so nothing that a test left behind can delay it."""
     for rank in ranks:
         await rank.stop_forming()
-    released = halting.halt_together(session for rank in ranks for session in rank.sessions)
+    released = Injector.halt_together(each for rank in ranks for each in rank.injectors)
     await asyncio.gather(*map(asyncio.wrap_future, released))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 import nuvec
-from nuvec.api.internal import allow_overlap, ctrl_c, session_of
+from nuvec.api.internal import allow_overlap, ctrl_c, hurry_closing
 from nuvec.torch import collectives, work
 from nuvec.torch.errors import left_out, translated
 from nuvec.torch.forming import Formed, form
@@ -243,7 +243,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._store = None  # Rank 0's may be a server, whose port the next group needs.
         owned = self._formed.owned
         if hurry and self._formed.owns_links:
-            session_of(owned).hurry()
+            hurry_closing(owned)
         nuvec.wait(owned.aclose())
         self._progress.close(self._formed.options.timeout)
 

@@ -104,7 +104,7 @@ def test_a_sender_stops_at_the_window_and_goes_on_as_its_messages_are_received(t
         else:
             nuvec.wait(ours.barrier())
             time.sleep(0.3)
-            held = nuvec.api.internal.session_of(ours).engine.unexpected_bytes(0)
+            held = nuvec.api.group.session_of(ours).engine.unexpected_bytes(0)
             assert 64 << 20 <= held < 69 << 20, held
             for _ in range(80):
                 mx.eval(mx.distributed.recv_like(block, 0))
@@ -293,7 +293,7 @@ def test_groups_that_the_program_has_dropped_leave_nothing(tmp_path):
         assert mx.distributed.all_sum(mx.array(1), group=inner).item() == 2
         ours = nuvec.default_group()
         nuvec.wait(ours.barrier())
-        held = nuvec.api.internal.session_of(ours).engine.unexpected_bytes(1 - ours.rank)
+        held = nuvec.api.group.session_of(ours).engine.unexpected_bytes(1 - ours.rank)
         splits = len(nuvec.api.internal.splits_of(ours))
         for _ in range(10):
             nuvec.wait(nuvec.default_group().barrier())
