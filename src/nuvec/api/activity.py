@@ -152,7 +152,7 @@ class Tagger:
             if len(self.outside) > _MOST_STRAYS:
                 self.outside.popitem(last=False)
 
-    def __call__(
+    def tag(
         self, communicator: Communicator, call: Request | None, tag: Tag | None, view: Block | None
     ) -> tuple[Tag | None, Block | None]:
         if tag in communicator.uncounted:  # the service's own

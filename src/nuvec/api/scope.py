@@ -6,13 +6,13 @@ import numbers
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import msgspec
 
 from nuvec.api.plan_cache import MlxPlanCache, PlanCache
 from nuvec.forming.assemble import Formed
-from nuvec.protocol.calls.requests import ALL, Block, Tag
+from nuvec.protocol.calls.requests import ALL, Block, Request, Tag
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.operations import Reception, Transfer
 from nuvec.runtime.queue import Queue
@@ -20,11 +20,17 @@ from nuvec.runtime.session import Session
 from nuvec.runtime.waiting.call import Waitable
 
 
+class Tagger(Protocol):
+    def tag(
+        self, communicator: Communicator, call: Request | None, tag: Tag | None, view: Block | None
+    ) -> tuple[Tag | None, Block | None]: ...
+
+
 @dataclass(slots=True)
 class Services:
     """What the services of a job add to each call on any of its groups; see `activity.py`."""
 
-    tagger: Callable[..., tuple[Tag | None, Block | None]] | None = None
+    tagger: Tagger | None = None
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -67,7 +73,7 @@ class Scope(msgspec.Struct, frozen=True):
             raise
         view = self.block
         if tagger := self.services.tagger:
-            checked, view = tagger(self.communicator, request, checked, view)
+            checked, view = tagger.tag(self.communicator, request, checked, view)
         return self.queue.enqueue(request, checked, view, seconds, rest)
 
     def skip(self, tag: object) -> None:
@@ -78,7 +84,7 @@ class Scope(msgspec.Struct, frozen=True):
         with contextlib.suppress(Exception):  # The tag may be what was refused.
             checked = self.tag_for(tag)
         if tagger := self.services.tagger:
-            checked, view = tagger(self.communicator, None, checked, view)
+            checked, view = tagger.tag(self.communicator, None, checked, view)
         self.session.do(self.communicator.skip, checked, view)
 
     def tag_for(self, given: object) -> Tag | None:

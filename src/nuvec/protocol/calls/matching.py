@@ -39,6 +39,10 @@ class Receive(Request):
     is_watched: bool  # somebody has to be told when a message is there for it
     arrival: int  # of the first message that was there for it
 
+    @property
+    def is_live(self) -> bool:
+        return self.cause is None and self.message is None and not self.abandoned
+
     def describe(self) -> str:
         tagged = "" if self.tag is None else f" with tag {label(self.tag)}"
         sender = "" if self.expected == ANYTHING else f" from rank {self.peer}"
@@ -116,7 +120,8 @@ class Mailbox:
             self._unmatch_last()
         self._ready.pop(receive, None)
         self.waiting.pop(receive, None)
-        self._promote()
+        if self._messages:
+            self._promote()
         self._outbox.add(Collect(self.topic))
 
     def discard(self, first: int, last: int) -> None:

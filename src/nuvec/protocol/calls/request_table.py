@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from nuvec.protocol.actions import Drop, Outbox, Wake
 from nuvec.protocol.calls.deadlines import Deadlines
 from nuvec.protocol.calls.flow_control import Window
-from nuvec.protocol.calls.matching import Mailbox, Receive
+from nuvec.protocol.calls.matching import Receive
 from nuvec.protocol.calls.requests import ALL, Request
 from nuvec.protocol.calls.tags import TagState, TagTable
 from nuvec.protocol.relay import Relay
@@ -30,13 +30,9 @@ class RequestTable:
         tags = self._tags
         return tags.untagged if request.tag is None else tags.busy.get(request.topic[:TAG_BYTES])
 
-    def mailbox_of(self, receive: Receive) -> Mailbox | None:
-        state = self.state_of(receive)
-        return state.mailboxes.get(receive.peer) if state else None
-
     def is_live(self, request: Request) -> bool:
         if isinstance(request, Receive):
-            return not (request.cause or request.message or request.abandoned)
+            return request.is_live
         return request.serial in self.transfers
 
     def on_finished(self, request: Request) -> None:
@@ -78,7 +74,8 @@ class RequestTable:
             self.window.refill(peer)
 
     def withdraw(self, receive: Receive) -> None:
-        if mailbox := self.mailbox_of(receive):
+        state = self.state_of(receive)
+        if state and (mailbox := state.mailboxes.get(receive.peer)):
             mailbox.remove(receive)
         self.forget(receive)
 

@@ -90,8 +90,7 @@ def _jam(communicator: Communicator, send: Request, used: int) -> str:
 
 
 def _expire(communicator: Communicator, receive: Receive, is_arriving: bool, now: float) -> None:
-    mailbox = communicator.requests.mailbox_of(receive)
-    assert mailbox is not None
+    mailbox = receive.mailbox
     if receive not in mailbox.waiting or (is_arriving and next(iter(mailbox.waiting)) is receive):
         communicator.requests.deadlines.set(receive, now + _RECHECK_SECONDS)
     else:

@@ -25,20 +25,25 @@ class Wildcard:
     @property
     def has_lost_its_message(self) -> bool:
         """Whether an abort has voided the message that it had chosen."""
-        mailbox = self._communicator.requests.mailbox_of(self.chosen) if self.chosen else None
-        return mailbox is not None and self.chosen in mailbox.waiting
+        chosen = self.chosen
+        return chosen is not None and chosen.is_live and chosen in chosen.mailbox.waiting
 
     def choose(self) -> None:
         """Call when one of its receives may have a message, or may have ended."""
         if self.chosen:
             return
-        requests = self._communicator.requests
-        live = [receive for receive in self._receives if requests.is_live(receive)]
-        ready = [r for r in live if (mailbox := requests.mailbox_of(r)) and mailbox.has_one_for(r)]
-        if ready:
-            self.chosen = min(ready, key=lambda receive: receive.arrival)
-            self.withdraw(but=self.chosen)
-        elif not any(map(self._counts, live)):
+        oldest, is_worth_waiting = None, False
+        for receive in self._receives:
+            if receive.is_live:
+                is_worth_waiting = is_worth_waiting or self._counts(receive)
+                if receive.mailbox.has_one_for(receive) and not (
+                    oldest and oldest.arrival <= receive.arrival
+                ):
+                    oldest = receive
+        if oldest:
+            self.chosen = oldest
+            self.withdraw(but=oldest)
+        elif not is_worth_waiting:
             self.chosen = self._failed()
             self.withdraw()
         elif crashed := self._communicator.departures.crashed:
@@ -49,7 +54,7 @@ class Wildcard:
 
     def withdraw(self, but: Receive | None = None) -> None:
         for receive in self._receives:
-            if receive is not but and self._communicator.requests.is_live(receive):
+            if receive is not but and receive.is_live:
                 self._communicator.on_abandoned(receive)
 
     def abandon(self) -> None:
