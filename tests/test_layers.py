@@ -96,7 +96,7 @@ def test_it_touches_no_socket_clock_thread_or_lock(part):
 
 def test_the_runtime_knows_of_no_single_collective():
     for _, used in used_by("runtime", "protocol"):
-        assert {other for other in used if other.startswith("nuvec.plans")} <= {"nuvec.plans.steps"}
+        assert {other for other in used if other.startswith("nuvec.plans")} <= {"nuvec.plans.moves"}
 
 
 def test_the_runtime_knows_of_forming_only_its_place_in_a_job_that_heals():

@@ -4,7 +4,7 @@ The state machine is the real one. Links, forming, collectives and the program a
 a time of faults, then a calm in which some of them last, then one more crash. It checks that:
 
 1. two groups never both complete a collective that was started after both formed;
-2. a rank is in a view at most once, and its epochs rise;
+2. a rank is in a roster at most once, and its epochs rise;
 3. in the calm, a quorum whose ranks all reach each other forms, takes in the rest, and then lasts;
 4. after the last crash, all survivors have formed within a second of the last one's asking.
 """
@@ -20,7 +20,7 @@ from functools import partial
 
 from nuvec.protocol.membership.gossip import LinkId, Send
 from nuvec.protocol.membership.membership import Membership, Rules
-from nuvec.wire.membership import Phase, Record, View
+from nuvec.wire.membership import Phase, Record, Roster
 
 _TIMEOUT = 2.0
 _POLL = 0.2  # how often a process dials, and looks at its group
@@ -33,7 +33,7 @@ class Violation(Exception):
 
 @dataclass(eq=False)
 class _Group:
-    view: View
+    roster: Roster
     entered: dict[int, "_Process"] = field(default_factory=dict)
     formed_at: float = math.inf  # on its first rank to do so
     # Per collective, when each rank started it.
@@ -187,9 +187,9 @@ class World:
                 self._send(process.ends[action.link], action.records)
             else:
                 self._hang_up(process, action.link)
-        view = state.own.view
-        if view != (process.group and process.group.view):
-            process.group = view and self._enter(process, view)
+        roster = state.own.roster
+        if roster != (process.group and process.group.roster):
+            process.group = roster and self._enter(process, roster)
         if state.own.phase is Phase.IDLE and process.ask_at == math.inf:
             self._log(f"rank {process.rank} gets {state.refusal}")
             process.ask_at = self._now
@@ -259,34 +259,34 @@ class World:
             self._work(process, process.group)
         self._later(_POLL * self._draw.uniform(0.5, 1), self._visit, process, self._poll, process)
 
-    def _enter(self, process: _Process, view: View) -> _Group:
-        group = self._groups.setdefault(view.id, _Group(view))
-        self._log(f"rank {process.rank} begins to form {_name(view)}")
-        if view != group.view or process.rank in group.entered or view.epoch <= process.epoch:
-            raise Violation(f"rank {process.rank} has taken an old view")
+    def _enter(self, process: _Process, roster: Roster) -> _Group:
+        group = self._groups.setdefault(roster.id, _Group(roster))
+        self._log(f"rank {process.rank} begins to form {_name(roster)}")
+        if roster != group.roster or process.rank in group.entered or roster.epoch <= process.epoch:
+            raise Violation(f"rank {process.rank} has taken an old roster")
         group.entered[process.rank] = process
         return group
 
-    def _has_links(self, view: View) -> bool:
-        members = view.members
+    def _has_links(self, roster: Roster) -> bool:
+        members = roster.members
         others = members[:1] * len(members) if self._rules.mesh else members[1:] + members[:1]
         return all(map(self._are_linked, members, others))
 
     def _form(self, process: _Process, group: _Group) -> None:
         present = [each for each in group.entered.values() if each.group is group]
-        is_whole = sum(map(self._is_awake, present)) == len(group.view.members)
-        if (is_whole and self._has_links(group.view)) or (
+        is_whole = sum(map(self._is_awake, present)) == len(group.roster.members)
+        if (is_whole and self._has_links(group.roster)) or (
             group.formed_at < self._now and self._draw.random() < 0.5
         ):
-            self._log(f"rank {process.rank} has formed {_name(group.view)}")
+            self._log(f"rank {process.rank} has formed {_name(group.roster)}")
             group.formed_at = min(group.formed_at, self._now)
-            process.calls, process.heard_at, process.epoch = 0, self._now, group.view.epoch
+            process.calls, process.heard_at, process.epoch = 0, self._now, group.roster.epoch
             process.state.on_formed()
             self._step_in(0, process)
 
     def _work(self, process: _Process, group: _Group) -> None:
         """Each collective is a `regroup`."""
-        members = group.view.members
+        members = group.roster.members
         if process.calls == len(group.starts):
             group.starts.append({})
         starts = group.starts[process.calls]
@@ -295,9 +295,9 @@ class World:
         starts.setdefault(process.rank, self._now)
         gone = [rank for rank, each in group.entered.items() if each.group is not group]
         silent = [rank for rank, each in group.entered.items() if not self._is_awake(each)]
-        if self._has_links(group.view) and not (gone or silent):
+        if self._has_links(group.roster) and not (gone or silent):
             process.heard_at = self._now
-        if len(starts) == len(members) and self._has_links(group.view):
+        if len(starts) == len(members) and self._has_links(group.roster):
             self._complete(group, min(starts.values()))
             process.calls += 1
             if process.calls > group.regroups_at:
@@ -322,7 +322,7 @@ class World:
         for other in self._groups.values():
             both_formed_at = max(group.formed_at, other.formed_at)
             if other is not group and min(started_at, other.last_completed) > both_formed_at:
-                raise Violation(f"{_name(group.view)} and {_name(other.view)} both work")
+                raise Violation(f"{_name(group.roster)} and {_name(other.roster)} both work")
 
     def _alive(self) -> list[int]:
         return sorted(rank for rank, process in self._processes.items() if process.is_alive)
@@ -342,10 +342,10 @@ class World:
 
     def _check_calm(self) -> None:
         quorum, group = self._largest_quorum(), self._working()
-        if quorum and (not group or len(group.view.members) < len(quorum)):
+        if quorum and (not group or len(group.roster.members) < len(quorum)):
             raise Violation(f"ranks {quorum} all reach each other, but no group of that size works")
-        if group and len(group.view.members) < self._rules.min_size:
-            raise Violation(f"{_name(group.view)} is too small")
+        if group and len(group.roster.members) < self._rules.min_size:
+            raise Violation(f"{_name(group.roster)} is too small")
         if group and group.formed_at > self._now - 2 * _TIMEOUT:
             raise Violation("groups keep forming, though there are no faults")
 
@@ -355,14 +355,14 @@ class World:
         self._pass(3)
         if survivors := self._largest_quorum():
             new = [self._groups[name] for name in self._groups if name not in before]
-            if [group.view.members for group in new] != [survivors]:
+            if [group.roster.members for group in new] != [survivors]:
                 raise Violation(f"the next group is not simply that of the survivors, {survivors}")
             if new[0].formed_at > self._last_ask + 1:
                 raise Violation("the survivors have waited for the lost rank")
 
 
-def _name(view: View) -> str:
-    return f"epoch {view.epoch} {view.members} [{view.id[:2].hex()}]"
+def _name(roster: Roster) -> str:
+    return f"epoch {roster.epoch} {roster.members} [{roster.id[:2].hex()}]"
 
 
 def report(seed: int) -> str | None:

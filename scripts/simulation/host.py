@@ -6,7 +6,7 @@ from typing import Any
 
 from nuvec import Backend, Options
 from nuvec.net.network import Link
-from nuvec.plans.steps import Place
+from nuvec.plans.moves import Place
 from nuvec.protocol.communicator import Job
 from nuvec.protocol.failure import causes
 from nuvec.protocol.rank import Rank

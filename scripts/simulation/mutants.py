@@ -33,7 +33,7 @@ def abort_hits_the_open_block() -> AbstractContextManager[Any]:
 
 
 def abort_misses_a_splits_second_step() -> AbstractContextManager[Any]:
-    """The second step of a split runs under a tag of its own."""
+    """The second part of a split runs under a tag of its own."""
 
     def start(original: Any, group: Any, request: Any, tag: Any, view: Any, *rest: Any) -> None:
         is_second_step = rest[0] is None and tag is not None
@@ -147,7 +147,7 @@ def survivors_are_not_awaited() -> AbstractContextManager[Any]:
 
 
 def a_ticket_is_good_for_ever() -> AbstractContextManager[Any]:
-    """A rank takes a view that was proposed for an earlier wait."""
+    """A rank takes a roster that was proposed for an earlier wait."""
 
     def begin_turn(original: Any, state: Any, phase: Any) -> None:
         original(state, phase)

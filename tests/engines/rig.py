@@ -10,7 +10,7 @@ from nuvec.engines.program import bind
 from nuvec.net.network import Link
 from nuvec.net.stream import PlainStream, receive_exactly
 from nuvec.plans import message
-from nuvec.plans.steps import SIZED
+from nuvec.plans.moves import SIZED
 from nuvec.wire import frames
 from nuvec.wire.frames import HEADER, Kind
 from tests.support.forming import until

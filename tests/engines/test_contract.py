@@ -15,7 +15,7 @@ from nuvec.engines.stream import progress
 from nuvec.engines.stream.channel import Channel
 from nuvec.engines.stream.engine import StreamEngine
 from nuvec.engines.stream.link import DataLink
-from nuvec.plans.steps import INPUT, SIZED, WHOLE, At, Plan
+from nuvec.plans.moves import INPUT, SIZED, WHOLE, At, Plan
 from nuvec.wire import frames
 from nuvec.wire.heartbeat import Heartbeat
 from tests.engines.rig import OTHER_TAG, TAG, frame, inbound, outbound, received, rigged, weight

@@ -19,7 +19,7 @@ from nuvec.net.network import Link
 from nuvec.net.stream import PlainStream
 from nuvec.plans import message
 from nuvec.plans.all_reduce import all_reduce
-from nuvec.plans.steps import Place
+from nuvec.plans.moves import Place
 from nuvec.wire import calls, control, frames, notices
 from nuvec.wire.frames import HEADER, Kind, ProtocolError
 from tests.support.elements import ELEMENTS
@@ -86,11 +86,11 @@ async def feed(engine_type, data=b"", control_data=None):
         (frame(call_length=frames.MAX_CALL + 1), "a frame over the size limit"),
         (frame(MESSAGE, total=frames.MAX_ARRAY + 1), "an array over the size limit"),
         (frame(kind=9), "a frame of an unknown kind"),
-        (frame(label=1), "a frame for no step of the plan"),
-        (frame(total=128, payload=bytes(128)), "a frame that does not fit its step"),
-        (frame(payload=bytes(68)), "a frame that does not fit its step"),
-        (frame(payload=bytes(48)) * 2, "a frame that does not fit its step"),
-        (frame(MESSAGE, total=3, payload=bytes(4)), "a frame that does not fit its step"),
+        (frame(label=1), "a frame for no move of the plan"),
+        (frame(total=128, payload=bytes(128)), "a frame that does not fit its move"),
+        (frame(payload=bytes(68)), "a frame that does not fit its move"),
+        (frame(payload=bytes(48)) * 2, "a frame that does not fit its move"),
+        (frame(MESSAGE, total=3, payload=bytes(4)), "a frame that does not fit its move"),
         (frame(payload=bytes(6)), "a frame that splits an element"),
         (frame(kind=Kind.NOTICE, label=2), "a notice from no rank"),
     ],

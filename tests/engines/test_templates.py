@@ -9,12 +9,12 @@ import pytest
 from nuvec.api import broadcast, gathers, reductions, scatters
 from nuvec.api.plan_cache import PlanCache
 from nuvec.api.reductions import describe_all_reduce
-from nuvec.api.sequence import COLLECTIVES, MAX_COUNT, definitions
+from nuvec.api.strand import COLLECTIVES, MAX_COUNT, definitions
 from nuvec.config import thresholds
 from nuvec.engines.program import bind
 from nuvec.engines.templates import rows_of, template
 from nuvec.plans.all_gather import all_gather
-from nuvec.plans.steps import Place
+from nuvec.plans.moves import Place
 from tests.support.elements import REDUCIBLE
 
 PLACES = [

@@ -97,7 +97,7 @@ async def test_a_cancel_just_as_a_view_is_abandoned_ends_the_wait(join, monkeypa
         await asyncio.Event().wait()
 
     attempts = []
-    monkeypatch.setattr(tcp, "_form_view", lambda *args: attempts.append(args[1]) or stall(*args))
+    monkeypatch.setattr(tcp, "_form_roster", lambda *args: attempts.append(args[1]) or stall(*args))
     waits = [join(rank) for rank in range(3)]
     done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     assert isinstance(done.pop().exception(), concurrent.futures.CancelledError)

@@ -51,7 +51,7 @@ static int no_descriptor(nv_transport *self, bool writing) {
 
 #define NONE {-1, 0}
 #define PLAIN {1, 1, 1}, NV_NO_CONVERSION, NV_WHOLE
-static const nv_step sum[] = {
+static const nv_move sum[] = {
     {NV_SEND, 64, 1, 0, {NV_INPUT, 0}, NONE, NONE, NV_NOTHING, 0, PLAIN},
     {NV_RECEIVE, 64, 1, 0, NONE, {NV_OUTPUT, 0}, {NV_INPUT, 0}, 0, 0, PLAIN},
     {NV_RECEIVE, 64, 1, 1, NONE, {NV_SCRATCH, 0}, NONE, 1, 0, PLAIN},

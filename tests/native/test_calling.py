@@ -55,8 +55,8 @@ def in_threads(groups, body):
     """Gives the future of each rank's `body(caller)`."""
 
     def run(group):
-        sequence = internal.sequence_for(group)
-        return body(Caller.from_address(sequence.lend()))
+        strand = internal.strand_for(group)
+        return body(Caller.from_address(strand.lend()))
 
     threads = ThreadPoolExecutor(len(groups))
     try:

@@ -18,10 +18,10 @@ from nuvec.plans.all_to_all_list import all_to_all_list
 from nuvec.plans.barrier import barrier
 from nuvec.plans.broadcast import broadcast
 from nuvec.plans.gather import gather
+from nuvec.plans.moves import SIZED, Action, Place, Span, cut
 from nuvec.plans.reduce import reduce
 from nuvec.plans.reduce_scatter import reduce_scatter
 from nuvec.plans.scatter import scatter
-from nuvec.plans.steps import SIZED, Action, Place, Span, cut
 from nuvec.wire.handshake import VERSIONS
 from tests.plans.simulation import Simulation
 from tests.support.elements import ELEMENTS
@@ -147,20 +147,20 @@ def test_a_small_sum_has_the_same_bits_on_either_route(size, reduction, in_order
 @pytest.mark.parametrize(("size", "rounds"), [(4, 1), (8, 1), (9, 3), (16, 4), (100, 6)])
 def test_the_direct_route_takes_few_rounds_and_only_the_links_to_partners(size, rounds):
     places = [Place(rank, size, direct=True) for rank in range(size)]
-    plans = [all_reduce(place, 16, 4).steps for place in places]
+    plans = [all_reduce(place, 16, 4).moves for place in places]
 
-    def moves(rank, action, peer):
+    def indices(rank, action, peer):
         return [i for i, s in enumerate(plans[rank]) if (s.action, s.peer) == (action, peer)]
 
     def hops_to(rank, receive):
         sender = plans[rank][receive].peer
-        label = moves(rank, Action.RECEIVE, sender).index(receive)
-        follows = plans[sender][moves(sender, Action.SEND, rank)[label]].follows
+        label = indices(rank, Action.RECEIVE, sender).index(receive)
+        follows = plans[sender][indices(sender, Action.SEND, rank)[label]].follows
         return 1 + (follows >= 0 and hops_to(sender, follows))
 
-    receives = [i for i, step in enumerate(plans[0]) if step.action is Action.RECEIVE]
+    receives = [i for i, move in enumerate(plans[0]) if move.action is Action.RECEIVE]
     assert max(hops_to(0, receive) for receive in receives) == rounds
-    assert {step.peer for step in plans[0]} - {-1} == places[0].partners()
+    assert {move.peer for move in plans[0]} - {-1} == places[0].partners()
     assert len(places[0].partners()) <= max(7, 2 * size.bit_length())
 
 
@@ -266,8 +266,8 @@ def test_ranks_on_the_direct_route_and_ranks_that_differ_find_out(size, name, di
 def test_a_ring_needs_only_neighbours(name, length):
     for size in (2, 4, 5, 16):
         for rank in range(size):
-            steps = PLANS[name](Place(rank, size), length * size).steps
-            peers = {step.peer for step in steps if step.action is not Action.LOCAL}
+            moves = PLANS[name](Place(rank, size), length * size).moves
+            peers = {move.peer for move in moves if move.action is not Action.LOCAL}
             assert peers == {(rank - 1) % size, (rank + 1) % size}
 
 
@@ -276,7 +276,7 @@ def test_a_large_sum_sends_the_optimum_and_fills_both_directions(size):
     length = 1 << 30
     plan = all_reduce(Place(1, size), length, 4)
     for peer in (0, 2):
-        sent = sum(s.length for s in plan.steps if s.action is Action.SEND and s.peer == peer)
+        sent = sum(s.length for s in plan.moves if s.action is Action.SEND and s.peer == peer)
         assert sent == pytest.approx(length * (size - 1) / size, rel=1e-6)
     assert plan.scratch == 0
 
@@ -297,11 +297,11 @@ def test_no_link_of_a_ring_carries_more_than_it_must(name, most, in_all):
 
 
 def test_what_plans_put_on_a_link_changes_only_with_the_wire_version():
-    """Ranks of two releases that agree on a version must cut an array into the same steps."""
+    """Ranks of two releases that agree on a version must cut an array into the same moves."""
     digest = hashlib.sha256()
     for name, size, mesh, power in itertools.product(PLANS, (2, 3, 4), (False, True), range(23)):
         for rank, count in itertools.product(range(size), (1 << power, (1 << power) + 1)):
-            steps = PLANS[name](Place(rank, size, mesh), 4 * size * count).steps
-            moves = [(s.peer, int(s.action), s.length) for s in steps if s.peer >= 0]
+            moves = PLANS[name](Place(rank, size, mesh), 4 * size * count).moves
+            moves = [(s.peer, int(s.action), s.length) for s in moves if s.peer >= 0]
             digest.update(repr(sorted(moves, key=lambda move: move[:2])).encode())
     assert (VERSIONS, digest.hexdigest()[:16]) == ((3, 3), "f1cc04cbb31e2427")

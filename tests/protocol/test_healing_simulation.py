@@ -14,7 +14,7 @@ def test_every_promise_holds_under_seeded_faults():
     [
         (mutants.any_half_is_a_quorum, 14, "both work"),
         (mutants.survivors_are_not_awaited, 0, "all reach each other"),
-        (mutants.a_ticket_is_good_for_ever, 0, "an old view"),
+        (mutants.a_ticket_is_good_for_ever, 0, "an old roster"),
         (mutants.a_restarted_rank_stays_outdated, 11, "all reach each other"),
     ],
 )

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from nuvec.protocol.membership.quorum import Graph, is_quorum
-from nuvec.wire.membership import Record, Ticket, View, decode_records
+from nuvec.wire.membership import Record, Roster, Ticket, decode_records
 
 
 def subsets(size):
@@ -46,6 +46,6 @@ def test_the_best_ring_is_the_largest_and_then_has_the_lowest_ranks():
 
 @pytest.mark.parametrize("ranks", [(), (3,), (-1,), (1, 0), (1, 1)], ids=str)
 def test_a_view_with_impossible_ranks_is_refused(ranks):
-    view = View(b"id", 0, tuple(Ticket(rank, b"", 0) for rank in ranks))
+    roster = Roster(b"id", 0, tuple(Ticket(rank, b"", 0) for rank in ranks))
     with pytest.raises(ValueError, match="impossible ranks"):
-        decode_records(msgspec.msgpack.encode([Record(0, b"", 1, view=view)]), 3)
+        decode_records(msgspec.msgpack.encode([Record(0, b"", 1, roster=roster)]), 3)

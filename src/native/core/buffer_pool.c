@@ -22,11 +22,11 @@ static void *fresh(size_t length) {
     return memory;
 }
 
-static void give_back(nv_buffer block) {
-    if (block.bytes && block.length >= LEAST_MAPPED)
-        munmap(block.bytes, block.length);
+static void give_back(nv_buffer buffer) {
+    if (buffer.bytes && buffer.length >= LEAST_MAPPED)
+        munmap(buffer.bytes, buffer.length);
     else
-        free(block.bytes);
+        free(buffer.bytes);
 }
 
 static bool enter_for(nv_buffer_pool *pool, size_t length) {
@@ -35,40 +35,40 @@ static bool enter_for(nv_buffer_pool *pool, size_t length) {
 }
 
 static nv_buffer take(nv_buffer_pool *pool, int slot) {
-    nv_buffer block = pool->kept[slot].block;
+    nv_buffer buffer = pool->kept[slot].buffer;
     size_t later = (size_t)(--pool->count - slot);
     memmove(pool->kept + slot, pool->kept + slot + 1, later * sizeof *pool->kept);
-    pool->bytes -= block.length;
-    return block;
+    pool->bytes -= buffer.length;
+    return buffer;
 }
 
 nv_buffer nv_allocate(nv_buffer_pool *pool, size_t length) {
-    nv_buffer block = {0};
+    nv_buffer buffer = {0};
     if (enter_for(pool, length)) {
         /* The newest first: it may still be in cache. */
-        for (int slot = pool->count - 1; slot >= 0 && !block.bytes; slot--)
-            if (pool->kept[slot].block.length == length) block = take(pool, slot);
+        for (int slot = pool->count - 1; slot >= 0 && !buffer.bytes; slot--)
+            if (pool->kept[slot].buffer.length == length) buffer = take(pool, slot);
         pthread_mutex_unlock(&pool->lock);
     }
-    return block.bytes ? block : (nv_buffer){fresh(length), length};
+    return buffer.bytes ? buffer : (nv_buffer){fresh(length), length};
 }
 
-static void keep(nv_buffer_pool *pool, nv_buffer block) {
+static void keep(nv_buffer_pool *pool, nv_buffer buffer) {
     while (pool->count == NV_POOL_SLOTS ||
-           (double)(pool->bytes + block.length) > pool->limits.total_bytes)
+           (double)(pool->bytes + buffer.length) > pool->limits.total_bytes)
         give_back(take(pool, 0));
-    pool->kept[pool->count].block = block;
+    pool->kept[pool->count].buffer = buffer;
     pool->kept[pool->count++].since = nv_now();
-    pool->bytes += block.length;
+    pool->bytes += buffer.length;
 }
 
-void nv_release(nv_buffer_pool *pool, nv_buffer block) {
+void nv_release(nv_buffer_pool *pool, nv_buffer buffer) {
     bool kept = false;
-    if (block.bytes && enter_for(pool, block.length)) {
-        if ((kept = !pool->closed)) keep(pool, block);
+    if (buffer.bytes && enter_for(pool, buffer.length)) {
+        if ((kept = !pool->closed)) keep(pool, buffer);
         pthread_mutex_unlock(&pool->lock);
     }
-    if (!kept) give_back(block);
+    if (!kept) give_back(buffer);
 }
 
 static void free_until(nv_buffer_pool *pool, double time) {

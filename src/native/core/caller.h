@@ -4,7 +4,7 @@
 
 #include "kernels/kernels.h"
 
-/* The collectives come first, in the order of COLLECTIVES in api/sequence.py. */
+/* The collectives come first, in the order of COLLECTIVES in api/strand.py. */
 typedef enum {
     NV_CALL_SUM, NV_CALL_MAX, NV_CALL_MIN, NV_CALL_GATHER, NV_CALL_SEND, NV_CALL_RECEIVE
 } nv_call_kind;

@@ -25,7 +25,7 @@ static const char *const ELEMENTS[NV_ELEMENTS] = {
     "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
 
 typedef struct {
-    nv_sequence *sequence;
+    nv_strand *strand;
     const nv_call *call;
     nv_member *peer; /* NULL for a collective */
     nv_program program;
@@ -37,8 +37,8 @@ typedef struct {
     bool is_python_held; /* it has given no verdict in time */
 } attempt;
 
-static const char *own_name(const nv_sequence *sequence) {
-    return sequence->members[sequence->caller.rank].name;
+static const char *own_name(const nv_strand *strand) {
+    return strand->members[strand->caller.rank].name;
 }
 
 /* Always returns false. */
@@ -51,28 +51,28 @@ fail(attempt *self, const char *error, int culprit, const char *advice, const ch
     va_end(arguments);
     snprintf(cause.error, sizeof cause.error, "%s", error);
     snprintf(cause.advice, sizeof cause.advice, "%s", advice);
-    nv_sequence_fail(self->sequence, &cause);
+    nv_strand_fail(self->strand, &cause);
     return false;
 }
 
 static bool refuse(attempt *self, const char *why) {
-    return fail(self, "ConfigError", -1, "", "%s cannot make a call: %s", own_name(self->sequence),
+    return fail(self, "ConfigError", -1, "", "%s cannot make a call: %s", own_name(self->strand),
                 why);
 }
 
 static bool run_out_of_memory(attempt *self) {
-    return fail(self, "PeerLostError", self->sequence->engine->rank,
+    return fail(self, "PeerLostError", self->strand->engine->rank,
                 "Free some memory there or use smaller arrays.", "%s ran out of memory",
-                own_name(self->sequence));
+                own_name(self->strand));
 }
 
 static bool check_objection(attempt *self, const nv_member *awaited) {
     const nv_call *call = self->call;
     const char *why = call->objection ? call->objection(call->context) : NULL;
     if (!why) return true;
-    return fail(self, "PeerLostError", self->sequence->engine->rank, "",
+    return fail(self, "PeerLostError", self->strand->engine->rank, "",
                 "%s gave up a call%s%s, since it could not compute an array: %s",
-                own_name(self->sequence), awaited ? " while it waited for " : "",
+                own_name(self->strand), awaited ? " while it waited for " : "",
                 awaited ? awaited->name : "", why);
 }
 
@@ -80,21 +80,21 @@ static bool check_objection(attempt *self, const nv_member *awaited) {
 
 static const char *make_program(attempt *self, int64_t bytes) {
     const nv_call *call = self->call;
-    int links = self->sequence->engine->size;
+    int links = self->strand->engine->size;
     if (self->peer) {
         bool sends = call->kind == NV_CALL_SEND;
-        nv_step step = *(sends ? self->peer->send_note.steps : self->peer->receive_note.steps);
-        step.length = bytes;
-        return nv_program_init(&self->program, &step, sizeof step, links, NV_SUM, NV_U8);
+        nv_move move = *(sends ? self->peer->send_note.moves : self->peer->receive_note.moves);
+        move.length = bytes;
+        return nv_program_init(&self->program, &move, sizeof move, links, NV_SUM, NV_U8);
     }
-    const nv_collective *how = &self->sequence->collectives[call->kind][call->element];
+    const nv_collective *how = &self->strand->collectives[call->kind][call->element];
     return nv_template_scale(how->templates, how->bytes, call->count * how->scale, &self->program,
                              links, how->reduction, how->element);
 }
 
 static bool check_arguments(attempt *self) {
     const nv_call *call = self->call;
-    const nv_caller *caller = &self->sequence->caller;
+    const nv_caller *caller = &self->strand->caller;
     if (call->refusal) return refuse(self, call->refusal);
     if (!check_objection(self, NULL)) return false;
     if (call->count < 0 || call->count > INT32_MAX)
@@ -102,18 +102,18 @@ static bool check_arguments(attempt *self) {
     if (call->kind < NV_CALL_SEND) return true;
     if (call->peer < 0 || call->peer >= caller->size || call->peer == caller->rank)
         return refuse(self, "a message must be to or from another rank of the group");
-    self->peer = &self->sequence->members[call->peer];
+    self->peer = &self->strand->members[call->peer];
     return true;
 }
 
 static bool start(attempt *self) {
-    nv_sequence *sequence = self->sequence;
+    nv_strand *strand = self->strand;
     const nv_call *call = self->call;
-    if (sequence->has_ended || !check_arguments(self)) return false;
+    if (strand->has_ended || !check_arguments(self)) return false;
     nv_member *peer = self->peer;
     bool sends = call->kind == NV_CALL_SEND;
-    self->header.number = !peer ? sequence->number++ : sends ? peer->sends++ : peer->receives++;
-    if (!peer) sequence->started_at[self->header.number % NV_REMEMBERED_CALLS] = self->started_at;
+    self->header.number = !peer ? strand->number++ : sends ? peer->sends++ : peer->receives++;
+    if (!peer) strand->started_at[self->header.number % NV_REMEMBERED_CALLS] = self->started_at;
     char count[24];
     if (!call->shape) snprintf(count, sizeof count, "%" PRId64, call->count);
     snprintf(self->header.text, sizeof self->header.text, "%s%s%s[%s]",
@@ -121,35 +121,35 @@ static bool start(attempt *self) {
              call->shape ? call->shape : count);
     self->header.threads = call->threads;
     if (sends && nv_member_cause(peer)) {
-        nv_sequence_fail(sequence, &peer->cause);
+        nv_strand_fail(strand, &peer->cause);
         return false;
     }
     int64_t bytes = call->count * (int64_t)nv_element_size(call->element);
     const char *error = make_program(self, bytes);
     if (error) return error == nv_no_memory ? run_out_of_memory(self) : refuse(self, error);
 
-    int64_t eager_limit = (int64_t)sequence->limits.eager_bytes;
-    int rank = sequence->caller.rank, sender = -1, receiver = -1;
+    int64_t eager_limit = (int64_t)strand->limits.eager_bytes;
+    int rank = strand->caller.rank, sender = -1, receiver = -1;
     if (sends) {
         self->window_start = nv_member_charge(peer, bytes);
-        eager_limit = nv_member_room(sequence, peer, self->window_start, -1);
+        eager_limit = nv_member_room(strand, peer, self->window_start, -1);
         sender = rank, receiver = call->peer;
     } else if (peer) {
-        if (!nv_member_grant(sequence, peer, bytes)) return run_out_of_memory(self);
+        if (!nv_member_grant(strand, peer, bytes)) return run_out_of_memory(self);
         sender = call->peer, receiver = rank;
     }
     nv_buffer header = {(uint8_t *)&self->header,
                         offsetof(nv_call_header, text) + strlen(self->header.text)};
-    self->op = nv_sequence_start(sequence, &self->program, sender, receiver, header, eager_limit,
+    self->op = nv_strand_start(strand, &self->program, sender, receiver, header, eager_limit,
                                  call->input, call->output);
     return self->op || run_out_of_memory(self);
 }
 
 /* Trouble. These return whether the call may go on. */
 
-static nv_member *member_on(const nv_sequence *sequence, int link) {
-    for (int rank = 0; rank < sequence->caller.size; rank++)
-        if (sequence->members[rank].link == link) return &sequence->members[rank];
+static nv_member *member_on(const nv_strand *strand, int link) {
+    for (int rank = 0; rank < strand->caller.size; rank++)
+        if (strand->members[rank].link == link) return &strand->members[rank];
     return NULL;
 }
 
@@ -163,8 +163,8 @@ static bool check_agreement(attempt *self) {
         theirs[i] = letter >= ' ' && letter <= '~' ? (char)letter : '?';
     }
     const char *ours = self->header.text;
-    int rank = self->sequence->caller.rank;
-    int other = (int)(member_on(self->sequence, op->mismatched) - self->sequence->members);
+    int rank = self->strand->caller.rank;
+    int other = (int)(member_on(self->strand, op->mismatched) - self->strand->members);
     if (self->peer)
         return fail(self, "MismatchError", -1, "A receive must have the message's dtype and shape.",
                     "the message from rank %d is not what was expected.\n  rank %d: sent %s\n"
@@ -182,44 +182,44 @@ static bool check_agreement(attempt *self) {
 }
 
 static bool check_members(attempt *self, double now) {
-    nv_sequence *sequence = self->sequence;
+    nv_strand *strand = self->strand;
     const nv_op *op = self->op;
     double waited = now - self->started_at;
     const nv_member *awaited = NULL;
     for (int route = 0; route < op->program->route_count; route++) {
         const nv_route_state *state = &op->routes[route];
-        const nv_channel *channel = nv_channel_of(sequence->engine, op, route);
-        nv_member *member = member_on(sequence, channel->link);
+        const nv_channel *channel = nv_channel_of(strand->engine, op, route);
+        nv_member *member = member_on(strand, channel->link);
         if (!state->expected && !state->unsent && !state->unwritten) continue;
         if (!awaited || !state->has_received) awaited = member;
         /* Until it has begun, its frames may be among the unexpected ones. */
         if (!op->begun || (!state->expected && !state->unsent)) continue;
         if (nv_member_cause(member)) {
-            nv_sequence_fail(sequence, &member->cause);
+            nv_strand_fail(strand, &member->cause);
             return false;
         }
         if (channel->received_end)
             return fail(self, "PeerLostError", member->link,
                         "It closed the group or exited; see its log.", "%s has left the group",
                         member->name);
-        if (!channel->transport && waited > sequence->engine->heartbeat.timeout)
+        if (!channel->transport && waited > strand->engine->heartbeat.timeout)
             return fail(self, "NoRouteError", -1, "Use a collective instead.",
-                        "%s has no route to %s", own_name(sequence), member->name);
+                        "%s has no route to %s", own_name(strand), member->name);
     }
     if (!check_objection(self, awaited)) return false;
-    if (!awaited || (waited < sequence->limits.op_timeout && now < sequence->deadline)) return true;
+    if (!awaited || (waited < strand->limits.op_timeout && now < strand->deadline)) return true;
     return fail(self, "GroupTimeoutError", awaited->link,
                 "See what it is doing, and the ranks that it may be waiting for.",
-                "%s waited %.1f s for %s", own_name(sequence), waited, awaited->name);
+                "%s waited %.1f s for %s", own_name(strand), waited, awaited->name);
 }
 
 /* Every report ends in a failure, and this one has had no verdict. So it blames the suspect. */
 static bool check_reports(attempt *self, double now) {
-    nv_engine *engine = self->sequence->engine;
+    nv_engine *engine = self->strand->engine;
     nv_report report = nv_first_report(&engine->events);
     if (!report.at || now < report.at + VERDICT_SECONDS) return true;
     self->is_python_held = true;
-    const nv_member *member = member_on(self->sequence, report.suspect);
+    const nv_member *member = member_on(self->strand, report.suspect);
     char outsider[32];
     snprintf(outsider, sizeof outsider, "rank %d of the job", report.suspect);
     const char *name = member ? member->name : outsider;
@@ -236,13 +236,13 @@ static bool check_interrupts(attempt *self, double now) {
     nv_interrupts_install();
     if (nv_interrupts() - self->interrupts < NV_INTERRUPTED) self->interrupted_at = now;
     if (now < self->interrupted_at + INTERRUPT_SECONDS) return true;
-    return fail(self, "PeerLostError", self->sequence->engine->rank,
+    return fail(self, "PeerLostError", self->strand->engine->rank,
                 "It was sent Ctrl-C in the middle of a call.", "%s was interrupted",
-                own_name(self->sequence));
+                own_name(self->strand));
 }
 
 static bool check_memory(attempt *self) {
-    return !nv_first_report(&self->sequence->engine->events).no_memory || run_out_of_memory(self);
+    return !nv_first_report(&self->strand->engine->events).no_memory || run_out_of_memory(self);
 }
 
 /* Waiting */
@@ -272,8 +272,8 @@ static const nv_waker *own_waker(void) {
 
 /* Leaves the operation to the engine's thread, and sleeps until it is done. */
 static void sleep_until_done(attempt *self) {
-    nv_sequence *sequence = self->sequence;
-    nv_engine *engine = sequence->engine;
+    nv_strand *strand = self->strand;
+    nv_engine *engine = strand->engine;
     nv_op *op = self->op;
     const nv_waker *waker = own_waker();
     struct pollfd watched = {waker ? waker->read_end : -1, POLLIN, 0};
@@ -284,7 +284,7 @@ static void sleep_until_done(attempt *self) {
     nv_engine_enter(engine);
     self->interrupted_at = nv_now();
     while (!op->done) {
-        if (!sequence->wait) sequence->wait = &wait;
+        if (!strand->wait) strand->wait = &wait;
         double now = nv_now();
         if (!(check_agreement(self) && check_members(self, now) && check_reports(self, now) &&
               check_interrupts(self, now) && check_memory(self)))
@@ -292,23 +292,23 @@ static void sleep_until_done(attempt *self) {
         op->waker = waker ? waker->write_end : -1;
         nv_delegate(engine, op);
         if (sends) {
-            op->eager_limit = nv_member_room(sequence, self->peer, self->window_start, op->waker);
+            op->eager_limit = nv_member_room(strand, self->peer, self->window_start, op->waker);
             nv_schedule(engine, op);
         }
         nv_engine_leave(engine);
         if (poll(&watched, 1, waker ? nv_milliseconds(LOOK_SECONDS) : 1) > 0) nv_waker_drain(waker);
         nv_engine_enter(engine);
     }
-    if (sends) nv_member_room(sequence, self->peer, self->window_start, -1);
-    if (sequence->wait == &wait) sequence->wait = NULL;
+    if (sends) nv_member_room(strand, self->peer, self->window_start, -1);
+    if (strand->wait == &wait) strand->wait = NULL;
     nv_engine_leave(engine);
 }
 
 /* A program that catches the error may ask for a new group at once, and must not be given this one
  * as healthy. The wait is short, since the program may hold the GIL. */
-static void let_python_catch_up(const nv_sequence *sequence) {
+static void let_python_catch_up(const nv_strand *strand) {
     double deadline = nv_now() + CATCH_UP_SECONDS;
-    while (!sequence->is_known && nv_now() < deadline) poll(NULL, 0, 1);
+    while (!strand->is_known && nv_now() < deadline) poll(NULL, 0, 1);
 }
 
 static void describe(const attempt *self, const nv_cause *cause, char message[NV_MESSAGE_BYTES]) {
@@ -329,22 +329,22 @@ static void describe(const attempt *self, const nv_cause *cause, char message[NV
         if ((uint8_t)*letter > '~') *letter = '?';
 }
 
-bool nv_sequence_call(nv_caller *caller, const nv_call *call, char message[NV_MESSAGE_BYTES]) {
+bool nv_strand_call(nv_caller *caller, const nv_call *call, char message[NV_MESSAGE_BYTES]) {
     static const nv_cause forked = {
         .error = "GroupClosedError",
         .what = "this group belongs to the process that this one was forked from"};
     static const nv_cause closed = {-1, 0, "GroupClosedError", "the group is closed", ""};
-    nv_sequence *sequence = (nv_sequence *)caller;
-    nv_engine *engine = sequence->engine;
-    attempt self = {.sequence = sequence, .call = call, .started_at = nv_now(),
+    nv_strand *strand = (nv_strand *)caller;
+    nv_engine *engine = strand->engine;
+    attempt self = {.strand = strand, .call = call, .started_at = nv_now(),
                     .interrupts = nv_interrupts()};
     if (nv_is_inherited(engine)) {
         describe(&self, &forked, message);
         return false;
     }
     nv_engine_enter(engine);
-    if (engine->stopped) nv_sequence_end(sequence, &closed, &closed);
-    bool had_failed = sequence->has_failed_call, started = start(&self);
+    if (engine->stopped) nv_strand_end(strand, &closed, &closed);
+    bool had_failed = strand->has_failed_call, started = start(&self);
     nv_engine_leave(engine);
     if (started && !self.op->done) nv_engine_poll(engine, self.op, false);
     if (started && !self.op->done) sleep_until_done(&self);
@@ -352,10 +352,10 @@ bool nv_sequence_call(nv_caller *caller, const nv_call *call, char message[NV_ME
     bool complete = started && self.op->complete;
     if (!complete) {
         nv_engine_enter(engine);
-        nv_sequence_fail(sequence, sequence->has_ended ? &sequence->cause : &closed);
-        describe(&self, &sequence->cause, message);
+        nv_strand_fail(strand, strand->has_ended ? &strand->cause : &closed);
+        describe(&self, &strand->cause, message);
         nv_engine_leave(engine);
-        if (!had_failed && !self.is_python_held) let_python_catch_up(sequence);
+        if (!had_failed && !self.is_python_held) let_python_catch_up(strand);
     }
     if (self.op) nv_op_free(self.op);
     nv_program_clear(&self.program);

@@ -262,7 +262,7 @@ int nv_engine_new(nv_engine **result, int rank, int size, bool framed, double ti
                           .interval = interval, .waker = {-1, -1}, .events.waker = {-1, -1}};
     nv_list_init(&engine->ops);
     nv_list_init(&engine->runnable);
-    nv_list_init(&engine->sequences);
+    nv_list_init(&engine->strands);
     pthread_mutex_init(&engine->lock, NULL);
     pthread_mutex_init(&engine->events.lock, NULL);
     pthread_mutex_init(&engine->pool.lock, NULL);

@@ -1,4 +1,4 @@
-/* How far one operation has come through its steps. engines/stream/progress.py is the same in
+/* How far one operation has come through its moves. engines/stream/progress.py is the same in
  * Python.
  *
  * The engine's lock owns an operation from nv_enqueue until `done`; Python owns it outside that. */
@@ -15,10 +15,10 @@
 
 #define NV_UNLIMITED (INT64_C(1) << 62)
 
-/* Bytes that cannot go to their place yet: an unexpected frame, or part of a frame whose step has
- * to wait for another step. */
+/* Bytes that cannot go to their place yet: an unexpected frame, or part of a frame whose move has
+ * to wait for another move. */
 typedef struct nv_piece {
-    struct nv_piece *next; /* among the early pieces of its step */
+    struct nv_piece *next; /* among the early pieces of its move */
     nv_node in_backlog;    /* this and the header are only for an unexpected frame */
     nv_header header;
     size_t start, end; /* of what is left of the payload; a frame's call comes before it */
@@ -29,13 +29,13 @@ typedef struct {
     nv_piece *first, *last;
 } nv_pieces;
 
-/* How far one step has come. */
+/* How far one move has come. */
 typedef struct {
     int64_t length;
     int64_t framed; /* bytes of the frames made, or accepted */
     int64_t moved;  /* bytes written, or in their place */
     bool all_framed, finished;
-    nv_pieces early; /* accepted, but waiting for the step that this one follows */
+    nv_pieces early; /* accepted, but waiting for the move that this one follows */
 } nv_progress;
 
 typedef struct nv_op nv_op;
@@ -45,7 +45,7 @@ typedef struct nv_outgoing nv_outgoing; /* in send.c */
 /* How far an operation has come on one of its links. */
 typedef struct {
     nv_op *op;
-    int expected, unsent; /* how many receive steps, and send steps, are not fully framed */
+    int expected, unsent; /* how many receive moves, and send moves, are not fully framed */
     int unwritten;        /* how many of its queued frames are not fully written */
     int64_t bytes_sent;
     uint64_t peer_serial; /* of the frames that it has taken */
@@ -65,11 +65,11 @@ struct nv_op {
     int64_t eager_limit;
     nv_buffer_pool *pool; /* of its engine, once it is submitted */
     nv_buffer *buffers;
-    nv_progress *progress;  /* one per step */
+    nv_progress *progress;  /* one per move */
     nv_route_state *routes; /* one per route of the program */
-    /* Counts of steps: unfinished; unfinished sends and receives; receives not fully framed; and
+    /* Counts of moves: unfinished; unfinished sends and receives; receives not fully framed; and
      * those with early pieces. */
-    int unfinished, transfers, expected, early_steps;
+    int unfinished, transfers, expected, early_moves;
     int next_local;
     int in_output;  /* the SIZED buffer that had its expected length and is OUTPUT, or -1 */
     int mismatched; /* the link over which `peer_call` came, if that differs from `call`; or -1 */
@@ -85,9 +85,9 @@ struct nv_op {
     nv_node in_engine, in_topic, in_runnable;
 };
 
-/* A frame's worth of a send step. */
+/* A frame's worth of a send move. */
 typedef struct {
-    int step;
+    int move;
     int64_t start, length;
 } nv_slice;
 
@@ -102,22 +102,22 @@ void nv_op_trim(nv_op *op);
 
 uint8_t *nv_op_address(const nv_op *op, nv_at at, int64_t offset);
 
-/* Cuts the next frame for a route. Unless it ends its step, it has at least `least` bytes. */
+/* Cuts the next frame for a route. Unless it ends its move, it has at least `least` bytes. */
 bool nv_op_next_frame(nv_op *op, int route, bool in_order, int64_t least, nv_slice *slice);
 
 /* Whether it may write over these bytes once they are sent, while the peer may still lack them. */
 bool nv_op_may_overwrite(const nv_op *op, nv_slice slice);
 
-/* Checks a frame against the plan and finds its step. Returns NULL, or what is wrong. */
-const char *nv_op_accept(nv_op *op, int route, const nv_header *header, int *step);
+/* Checks a frame against the plan and finds its move. Returns NULL, or what is wrong. */
+const char *nv_op_accept(nv_op *op, int route, const nv_header *header, int *move);
 /* Whether the next `length` accepted bytes can go to their place now. */
-bool nv_op_is_turn(const nv_op *op, int step, size_t length);
+bool nv_op_is_turn(const nv_op *op, int move, size_t length);
 /* Where the next `length` accepted bytes may be received directly, or NULL. */
-uint8_t *nv_op_destination(const nv_op *op, int step, size_t length);
+uint8_t *nv_op_destination(const nv_op *op, int move, size_t length);
 /* Puts accepted bytes in their place, or keeps them until their turn. False if out of memory. */
-bool nv_op_deliver(nv_op *op, int step, const uint8_t *bytes, size_t length);
-void nv_op_deliver_later(nv_op *op, int step, nv_piece *piece);
-void nv_op_advance(nv_op *op, int step, int64_t length);
+bool nv_op_deliver(nv_op *op, int move, const uint8_t *bytes, size_t length);
+void nv_op_deliver_later(nv_op *op, int move, nv_piece *piece);
+void nv_op_advance(nv_op *op, int move, int64_t length);
 
 /* Does a frame's worth of what needs no link. Returns 1 if there was any, -1 if out of memory. */
 int nv_op_work(nv_op *op);

@@ -1,4 +1,4 @@
-/* A plan as the engine runs it. plans/steps.py explains the fields. Immutable once built. */
+/* A plan as the engine runs it. plans/moves.py explains the fields. Immutable once built. */
 #ifndef NV_PROGRAM_H
 #define NV_PROGRAM_H
 
@@ -23,27 +23,27 @@ typedef struct {
     int64_t follows, lead;
     nv_weights weights;
     int64_t conversion, expected;
-} nv_step;
+} nv_move;
 
 typedef struct {
     int count;
-    int *steps;
-} nv_step_list;
+    int *moves;
+} nv_move_list;
 
-/* The steps that use one link, by label. */
+/* The moves that use one link, by label. */
 typedef struct {
     int link;
-    nv_step_list sends, receives;
+    nv_move_list sends, receives;
 } nv_route;
 
 typedef struct {
-    nv_step *steps;
-    int step_count;
+    nv_move *moves;
+    int move_count;
     nv_route *routes;
     int route_count;
-    nv_step_list locals;
+    nv_move_list locals;
     int buffer_count;
-    size_t needs[NV_SIZED]; /* the bytes that the steps touch in each fixed buffer */
+    size_t needs[NV_SIZED]; /* the bytes that the moves touch in each fixed buffer */
     nv_reduction reduction;
     nv_element element;
 } nv_program;

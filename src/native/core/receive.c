@@ -41,7 +41,7 @@ static void open_frame(nv_engine *engine, nv_channel *channel) {
     const uint8_t *call = in->head + sizeof *header;
     in->open = true;
     in->left = header->length;
-    if (header->kind == NV_DATA && (in->op = nv_claim(engine, channel, header, call, &in->step)))
+    if (header->kind == NV_DATA && (in->op = nv_claim(engine, channel, header, call, &in->move)))
         return;
     size_t start = header->call_length;
     if (!(in->piece = malloc(sizeof *in->piece + start + header->length))) {
@@ -73,10 +73,10 @@ static ssize_t read_head(nv_engine *engine, nv_channel *channel) {
     return (ssize_t)count;
 }
 
-/* Hands bytes to the step in whole elements. */
+/* Hands bytes to the move in whole elements. */
 static bool deliver(nv_incoming *in, const uint8_t *bytes, size_t count) {
     const nv_program *program = in->op->program;
-    bool reduces = program->steps[in->step].operand.buffer >= 0;
+    bool reduces = program->moves[in->move].operand.buffer >= 0;
     size_t size = reduces ? nv_element_size(program->element) : 1;
     if (in->carried) {
         size_t rest = NV_MIN(size - in->carried, count);
@@ -85,12 +85,12 @@ static bool deliver(nv_incoming *in, const uint8_t *bytes, size_t count) {
         count -= rest;
         in->carried = (in->carried + rest) % size;
         if (in->carried) return true;
-        if (!nv_op_deliver(in->op, in->step, in->carry, size)) return false;
+        if (!nv_op_deliver(in->op, in->move, in->carry, size)) return false;
     }
     in->carried = count % size;
     count -= in->carried;
     memcpy(in->carry, bytes + count, in->carried);
-    return !count || nv_op_deliver(in->op, in->step, bytes, count);
+    return !count || nv_op_deliver(in->op, in->move, bytes, count);
 }
 
 /* Whether a payload is too early to go to its place, and holds up nothing where it is. Leaving it
@@ -98,19 +98,19 @@ static bool deliver(nv_incoming *in, const uint8_t *bytes, size_t count) {
 static bool may_stay(nv_engine *engine, nv_channel *channel) {
     nv_incoming *in = channel->in;
     if (in->header.kind != NV_DATA || in->left != in->header.length) return false;
-    if (in->piece) in->op = nv_claim(engine, channel, &in->header, in->piece->bytes, &in->step);
+    if (in->piece) in->op = nv_claim(engine, channel, &in->header, in->piece->bytes, &in->move);
     if (in->op) {
         free(in->piece);
         in->piece = NULL;
     }
-    bool is_early = in->op ? !nv_op_is_turn(in->op, in->step, in->left) : in->piece != NULL;
+    bool is_early = in->op ? !nv_op_is_turn(in->op, in->move, in->left) : in->piece != NULL;
     return is_early && channel->transport->unread(channel->transport) <= in->left;
 }
 
 static ssize_t read_payload(nv_engine *engine, nv_channel *channel) {
     nv_incoming *in = channel->in;
     nv_transport *transport = channel->transport;
-    uint8_t *destination = in->op      ? nv_op_destination(in->op, in->step, in->left)
+    uint8_t *destination = in->op      ? nv_op_destination(in->op, in->move, in->left)
                        : in->piece ? in->piece->bytes + in->piece->end - in->left
                                    : NULL;
     const uint8_t *bytes = NULL;
@@ -119,7 +119,7 @@ static ssize_t read_payload(nv_engine *engine, nv_channel *channel) {
     if (count <= 0) return count;
     count = NV_MIN(count, (ssize_t)in->left);
     if (destination) {
-        if (in->op) nv_op_advance(in->op, in->step, count);
+        if (in->op) nv_op_advance(in->op, in->move, count);
     } else {
         if (in->op && !deliver(in, bytes, (size_t)count))
             return refuse(engine, channel, nv_no_memory);
@@ -179,10 +179,10 @@ static bool take_notice(nv_engine *engine, nv_channel *channel, nv_piece *frame)
 
 static void take_data(nv_engine *engine, nv_channel *channel, nv_piece *frame) {
     /* Its operation may have started while the payload was arriving. */
-    int step;
-    nv_op *op = nv_claim(engine, channel, &frame->header, frame->bytes, &step);
+    int move;
+    nv_op *op = nv_claim(engine, channel, &frame->header, frame->bytes, &move);
     if (op) {
-        nv_op_deliver_later(op, step, frame);
+        nv_op_deliver_later(op, move, frame);
         nv_schedule(engine, op);
     } else {
         nv_keep_unexpected(engine, channel, frame);
@@ -194,7 +194,7 @@ static void close_frame(nv_engine *engine, nv_channel *channel) {
     if (in->header.kind == NV_DATA) {
         if (in->piece) take_data(engine, channel, in->piece);
         if (in->op && !in->header.length) {
-            if (!nv_op_deliver(in->op, in->step, NULL, 0)) refuse(engine, channel, nv_no_memory);
+            if (!nv_op_deliver(in->op, in->move, NULL, 0)) refuse(engine, channel, nv_no_memory);
             nv_schedule(engine, in->op);
         }
     } else {

@@ -45,9 +45,9 @@ bool nv_channel_queue(nv_engine *engine, nv_channel *channel, nv_op *op, int rou
     if (!nv_op_next_frame(op, route, in_order, (int64_t)engine->tuning.forward_bytes, &slice))
         return false;
     nv_header header = {
-        .total = (uint64_t)op->progress[slice.step].length,
+        .total = (uint64_t)op->progress[slice.move].length,
         .serial = op->serial,
-        .label = (uint32_t)op->program->steps[slice.step].label,
+        .label = (uint32_t)op->program->moves[slice.move].label,
         .length = (uint32_t)slice.length,
         .call_length = first ? (uint16_t)op->call.length : 0,
         .kind = NV_DATA,
@@ -92,7 +92,7 @@ void nv_channel_end(nv_engine *engine, nv_channel *channel) {
 static uint8_t *payload_of(const nv_outgoing *frame) {
     if (frame->copy.bytes || !frame->slice.length) return frame->copy.bytes;
     const nv_op *op = frame->owner->op;
-    return nv_op_address(op, op->program->steps[frame->slice.step].source, frame->slice.start);
+    return nv_op_address(op, op->program->moves[frame->slice.move].source, frame->slice.start);
 }
 
 static size_t length_of(const nv_outgoing *frame) {
@@ -178,7 +178,7 @@ static void account(nv_engine *engine, nv_channel *channel, size_t written) {
         frame->owner->unwritten--;
         if (channel->transport->tick && !frame->copy.bytes && nv_op_may_overwrite(op, frame->slice))
             copy_payload(engine, channel, frame);
-        nv_op_advance(op, frame->slice.step, frame->slice.length);
+        nv_op_advance(op, frame->slice.move, frame->slice.length);
         nv_schedule(engine, op);
     }
     drop_confirmed(engine, channel);

@@ -25,9 +25,9 @@ typedef struct {
     bool open; /* the head has arrived whole */
     nv_header header;
     size_t left; /* of the payload */
-    /* The payload goes to a step of `op`, or else into `piece`. With neither, it is skipped. */
+    /* The payload goes to a move of `op`, or else into `piece`. With neither, it is skipped. */
     nv_op *op;
-    int step;
+    int move;
     nv_piece *piece;
     uint8_t carry[NV_LARGEST_ELEMENT]; /* the start of an element that a read cut in two */
     size_t carried;
@@ -91,7 +91,7 @@ typedef struct {
     nv_table topics, paused_tags;
     nv_list ops;      /* every operation that is not done, oldest first */
     nv_list runnable; /* the operations that may be able to move */
-    nv_list sequences;
+    nv_list strands;
     int delegated;    /* how many operations the thread has to drive */
     uint64_t ended;   /* how many have ended in all */
     bool stopped;

@@ -5,7 +5,7 @@
 /* Python packs it as plain int64s. */
 typedef struct {
     int64_t first, stop, period; /* the counts that it serves, as in a `range` */
-    uint64_t words;              /* in the steps of one plan */
+    uint64_t words;              /* in the moves of one plan */
     uint64_t rows[];             /* the plan for `first`; then what a period adds to each word */
 } template;
 

@@ -135,7 +135,7 @@ static bool keep_peer_call(nv_op *op, const uint8_t *call, size_t length) {
 
 /* Returns whether `op` takes the frame. */
 static bool offer(nv_engine *engine, nv_op *op, nv_channel *channel, const nv_header *header,
-                  const uint8_t *call, int *step) {
+                  const uint8_t *call, int *move) {
     int route = op->active ? nv_route_of(op->program, channel->link) : -1;
     if (route < 0 || !op->routes[route].expected) return false;
 
@@ -153,7 +153,7 @@ static bool offer(nv_engine *engine, nv_op *op, nv_channel *channel, const nv_he
         nv_emit(&engine->events, NV_EVENT_MISMATCH, channel->link, op->serial, call, length);
         return false;
     }
-    if (error || (error = nv_op_accept(op, route, header, step))) {
+    if (error || (error = nv_op_accept(op, route, header, move))) {
         op->active = false;
         nv_channel_fail(engine, channel, NV_LOST_BROKEN, error);
         return false;
@@ -164,19 +164,19 @@ static bool offer(nv_engine *engine, nv_op *op, nv_channel *channel, const nv_he
 }
 
 nv_op *nv_claim(nv_engine *engine, nv_channel *channel, const nv_header *header,
-                const uint8_t *call, int *step) {
+                const uint8_t *call, int *move) {
     nv_topic *topic = find_topic(engine, header->topic);
     nv_op *op = topic ? first_op(topic) : NULL;
-    return op && offer(engine, op, channel, header, call, step) ? op : NULL;
+    return op && offer(engine, op, channel, header, call, move) ? op : NULL;
 }
 
 /* A peer sends one operation's frames before the next one's, so a refusal ends the search. */
 static void offer_backlog(nv_engine *engine, nv_op *op, backlog *kept) {
-    int step;
+    int move;
     for (nv_piece *frame; (frame = frame_at(nv_list_first(&kept->frames)));) {
-        if (!offer(engine, op, kept->channel, &frame->header, frame->bytes, &step)) break;
+        if (!offer(engine, op, kept->channel, &frame->header, frame->bytes, &move)) break;
         take_out(kept, frame);
-        nv_op_deliver_later(op, step, frame);
+        nv_op_deliver_later(op, move, frame);
     }
     free_backlog_if_empty(kept);
 }

@@ -52,9 +52,9 @@ bool nv_unframed_open(nv_engine *engine, nv_channel *channel) {
     }
     nv_op *op = state->op;
     int route = (int)(state - op->routes);
-    const nv_step_list *receives = &op->program->routes[route].receives;
+    const nv_move_list *receives = &op->program->routes[route].receives;
     int label = receives->count - state->expected;
-    const nv_progress *progress = &op->progress[receives->steps[label]];
+    const nv_progress *progress = &op->progress[receives->moves[label]];
     nv_incoming *in = channel->in;
     in->header = (nv_header){
         .total = (uint64_t)progress->length,
@@ -62,7 +62,7 @@ bool nv_unframed_open(nv_engine *engine, nv_channel *channel) {
         .length = (uint32_t)NV_MIN(progress->length - progress->framed, NV_MAX_PAYLOAD),
         .kind = NV_DATA,
     };
-    const char *error = nv_op_accept(op, route, &in->header, &in->step);
+    const char *error = nv_op_accept(op, route, &in->header, &in->move);
     if (error) {
         op->active = false;
         nv_channel_fail(engine, channel, NV_LOST_BROKEN, error);

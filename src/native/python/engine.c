@@ -146,8 +146,8 @@ static PyObject *stop(EngineObject *self, PyObject *Py_UNUSED(unused)) {
 static PyObject *allocate(EngineObject *self, PyObject *argument) {
     size_t length = PyLong_AsSize_t(argument);
     if (PyErr_Occurred()) return NULL;
-    nv_buffer block = nv_allocate(&self->engine->pool, length);
-    return block.bytes ? nv_block_new(self, block) : PyErr_NoMemory();
+    nv_buffer memory = nv_allocate(&self->engine->pool, length);
+    return memory.bytes ? nv_memory_new(self, memory) : PyErr_NoMemory();
 }
 
 /* On an error, it releases the list and sets it to NULL. */
@@ -275,7 +275,7 @@ static PyObject *end_control(EngineObject *self, PyObject *Py_UNUSED(unused)) {
 
 static PyMethodDef methods[] = {
     {"enqueue", NV_METHOD(nv_engine_enqueue), METH_FASTCALL, NULL},
-    {"open_sequence", NV_METHOD(nv_open_sequence), METH_VARARGS, NULL},
+    {"open_strand", NV_METHOD(nv_open_strand), METH_VARARGS, NULL},
     {"attach_socket", NV_METHOD(attach_socket), METH_VARARGS, NULL},
     {"attach_wires", NV_METHOD(attach_wires), METH_VARARGS, NULL},
     {"set_wire", NV_METHOD(set_wire), METH_VARARGS, NULL},

@@ -7,8 +7,8 @@
 #include "python/tls.h"
 #include "python/verbs.h"
 
-PyTypeObject *nv_engine_type, *nv_program_type, *nv_operation_type, *nv_sequence_type;
-static PyTypeObject *block_type;
+PyTypeObject *nv_engine_type, *nv_program_type, *nv_operation_type, *nv_strand_type;
+static PyTypeObject *memory_type;
 
 void nv_free_object(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
@@ -20,10 +20,10 @@ typedef struct {
     PyObject_HEAD
     EngineObject *owner;
     nv_buffer buffer;
-} BlockObject;
+} MemoryObject;
 
-PyObject *nv_block_new(EngineObject *owner, nv_buffer buffer) {
-    BlockObject *self = (BlockObject *)PyType_GenericAlloc(block_type, 0);
+PyObject *nv_memory_new(EngineObject *owner, nv_buffer buffer) {
+    MemoryObject *self = (MemoryObject *)PyType_GenericAlloc(memory_type, 0);
     if (!self) {
         nv_release(&owner->engine->pool, buffer);
         return NULL;
@@ -33,29 +33,29 @@ PyObject *nv_block_new(EngineObject *owner, nv_buffer buffer) {
     return (PyObject *)self;
 }
 
-static int block_get_buffer(PyObject *self, Py_buffer *view, int flags) {
-    nv_buffer buffer = ((BlockObject *)self)->buffer;
+static int memory_get_buffer(PyObject *self, Py_buffer *view, int flags) {
+    nv_buffer buffer = ((MemoryObject *)self)->buffer;
     return PyBuffer_FillInfo(view, self, buffer.bytes, (Py_ssize_t)buffer.length, 0, flags);
 }
 
-static Py_ssize_t block_length(PyObject *self) {
-    return (Py_ssize_t)((BlockObject *)self)->buffer.length;
+static Py_ssize_t memory_length(PyObject *self) {
+    return (Py_ssize_t)((MemoryObject *)self)->buffer.length;
 }
 
-static void block_free(PyObject *self) {
-    BlockObject *block = (BlockObject *)self;
-    nv_release(&block->owner->engine->pool, block->buffer);
-    Py_DECREF((PyObject *)block->owner);
+static void memory_free(PyObject *self) {
+    MemoryObject *memory = (MemoryObject *)self;
+    nv_release(&memory->owner->engine->pool, memory->buffer);
+    Py_DECREF((PyObject *)memory->owner);
     nv_free_object(self);
 }
 
-static PyType_Spec block_spec = {
-    .name = "nuvec._native.Block",
-    .basicsize = sizeof(BlockObject),
+static PyType_Spec memory_spec = {
+    .name = "nuvec._native.Memory",
+    .basicsize = sizeof(MemoryObject),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = (PyType_Slot[]){{Py_bf_getbuffer, NV_SLOT(block_get_buffer)},
-                             {Py_sq_length, NV_SLOT(block_length)},
-                             {Py_tp_dealloc, NV_SLOT(block_free)},
+    .slots = (PyType_Slot[]){{Py_bf_getbuffer, NV_SLOT(memory_get_buffer)},
+                             {Py_sq_length, NV_SLOT(memory_length)},
+                             {Py_tp_dealloc, NV_SLOT(memory_free)},
                              {0, NULL}},
 };
 
@@ -186,10 +186,10 @@ static bool has_gil(void) {
 PyMODINIT_FUNC PyInit__native(void) {
     if (!has_gil()) return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && !((block_type = nv_add_type(module, &block_spec)) &&
+    if (module && !((memory_type = nv_add_type(module, &memory_spec)) &&
                     (nv_program_type = nv_add_type(module, &program_spec)) &&
                     (nv_operation_type = nv_add_type(module, &nv_operation_spec)) &&
-                    (nv_sequence_type = nv_add_type(module, &nv_sequence_spec)) &&
+                    (nv_strand_type = nv_add_type(module, &nv_strand_spec)) &&
                     (nv_engine_type = nv_add_type(module, &nv_engine_spec)) &&
                     nv_add_type(module, &nv_queue_spec) && nv_add_verbs(module) >= 0 &&
                     nv_add_shared_memory(module) >= 0 && nv_add_tls(module) >= 0))

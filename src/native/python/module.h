@@ -34,8 +34,8 @@ typedef struct {
     Views views; /* keep the arrays alive while the engine may touch them */
 } OperationObject;
 
-extern PyTypeObject *nv_engine_type, *nv_program_type, *nv_operation_type, *nv_sequence_type;
-extern PyType_Spec nv_engine_spec, nv_operation_spec, nv_queue_spec, nv_sequence_spec;
+extern PyTypeObject *nv_engine_type, *nv_program_type, *nv_operation_type, *nv_strand_type;
+extern PyType_Spec nv_engine_spec, nv_operation_spec, nv_queue_spec, nv_strand_spec;
 
 /* For a method of any calling convention, and for a slot. */
 #define NV_METHOD(function) ((PyCFunction)(void (*)(void))(function))
@@ -59,7 +59,7 @@ PyObject *nv_none_or_error(int error);
 bool nv_is_link(const nv_engine *engine, int link);
 
 /* An object with the buffer interface that takes over memory from nv_allocate. */
-PyObject *nv_block_new(EngineObject *owner, nv_buffer buffer);
+PyObject *nv_memory_new(EngineObject *owner, nv_buffer buffer);
 
 /* The arguments of Engine.enqueue. With no `source`, the operation has no buffers so far. */
 typedef struct {
@@ -73,8 +73,8 @@ PyObject *nv_operation_start(EngineObject *owner, const nv_call_parts *parts);
 /* Engine.enqueue */
 PyObject *nv_engine_enqueue(EngineObject *self, PyObject *const *arguments, Py_ssize_t count);
 
-/* Engine.open_sequence, and the module's watch_interrupts */
-PyObject *nv_open_sequence(EngineObject *self, PyObject *arguments);
+/* Engine.open_strand, and the module's watch_interrupts */
+PyObject *nv_open_strand(EngineObject *self, PyObject *arguments);
 PyObject *nv_watch_interrupts(PyObject *module, PyObject *raises);
 
 #endif

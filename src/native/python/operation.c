@@ -210,7 +210,7 @@ static PyObject *take(OperationObject *self, PyObject *argument) {
         return PyErr_Format(PyExc_ValueError, "there is nothing in buffer %ld", index);
     nv_buffer buffer = op->buffers[index];
     op->buffers[index] = (nv_buffer){0};
-    return nv_block_new(self->owner, buffer);
+    return nv_memory_new(self->owner, buffer);
 }
 
 static PyObject *get_done(PyObject *self, void *Py_UNUSED(unused)) {

@@ -99,7 +99,7 @@ class Activity:
                 endless = awaited.setdefault(sleeper_of(waker), [])
                 if request.timeout in usual:
                     endless.append(request.describe())
-        for native in driver.sequences.look().values() if with_native else ():
+        for native in driver.strands.look().values() if with_native else ():
             made += native.collectives
             if native.waiting:
                 awaited[NATIVE] = [NATIVE]

@@ -23,7 +23,7 @@ from nuvec.arrays import NUMPY, Kind
 from nuvec.arrays.dtypes import NDArray
 from nuvec.arrays.trees import CONTAINERS
 from nuvec.plans.broadcast import broadcast
-from nuvec.plans.steps import SIZED, WHOLE, Place
+from nuvec.plans.moves import SIZED, WHOLE, Place
 from nuvec.protocol.calls.requests import ALL, Tag
 from nuvec.runtime.operations import Source, Transfer
 from nuvec.runtime.waiting.call import Call

@@ -14,7 +14,7 @@ from nuvec.arrays import NUMPY, Input, Kind
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import native
 from nuvec.engines.base import Operation
-from nuvec.plans.steps import SIZED
+from nuvec.plans.moves import SIZED
 from nuvec.protocol.calls.requests import ALL
 from nuvec.runtime.operations import Source, Transfer
 from nuvec.runtime.waiting.call import Waitable
@@ -121,15 +121,15 @@ def kind_like(like: object) -> Kind:
         raise TypeError(f"like= must be an array of the kind to return: {error}") from None
 
 
-def is_plain(view: NDArray) -> bool:
+def is_plain(alias: NDArray) -> bool:
     """Whether an engine can write to it."""
-    return view.flags.carray and view.dtype.isnative
+    return alias.flags.carray and alias.dtype.isnative
 
 
-def is_same_memory(source: Source, view: NDArray) -> bool:
-    if not (isinstance(source, np.ndarray) and is_plain(view)):
+def is_same_memory(source: Source, alias: NDArray) -> bool:
+    if not (isinstance(source, np.ndarray) and is_plain(alias)):
         return False
-    return bool(source.__array_interface__["data"][0] == view.__array_interface__["data"][0])
+    return bool(source.__array_interface__["data"][0] == alias.__array_interface__["data"][0])
 
 
 def note_from(scope: Scope, own_note: bytes, operation: Operation, rank: int) -> str:

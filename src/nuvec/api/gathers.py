@@ -21,7 +21,7 @@ from nuvec.plans.all_gather import all_gather
 from nuvec.plans.all_gather_list import all_gather_list
 from nuvec.plans.barrier import barrier
 from nuvec.plans.gather import gather
-from nuvec.plans.steps import Place
+from nuvec.plans.moves import Place
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import Transfer
 from nuvec.runtime.waiting.call import Call

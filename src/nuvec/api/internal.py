@@ -21,7 +21,7 @@ from nuvec.api.forming import form, formed
 from nuvec.api.group import Group, scope_of, session_of
 from nuvec.api.reductions import start_sum_of_shares
 from nuvec.api.scope import checked_tag
-from nuvec.api.sequence import open_sequence
+from nuvec.api.strand import open_strand
 from nuvec.config.environment import RingSetup
 from nuvec.config.options import Options
 from nuvec.forming.addresses import Store, meet
@@ -33,7 +33,7 @@ from nuvec.observe.status import RankStatus, Status
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.healing import Healing
 from nuvec.runtime.injection import Injector
-from nuvec.runtime.sequences import NativeSequence
+from nuvec.runtime.strands import Strand
 from nuvec.runtime.waiting import ctrl_c
 from nuvec.runtime.waiting.blocking import may_block, this_thread
 from nuvec.runtime.waiting.call import (
@@ -62,7 +62,7 @@ __all__ = [  # noqa: RUF022
     "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "init_at",
     "on_service_loop", "waitable_of",
     # For adapters: calls from native code
-    "NativeSequence", "is_same", "is_stopped", "leave", "sequence_for", "untagged",
+    "Strand", "is_same", "is_stopped", "leave", "strand_for", "untagged",
     # For adapters: a call of many parts, made by a thread
     "Defaults", "in_own_thread", "is_aborted", "is_view", "op_timeout_of", "show_disk_wait",
     "wait",
@@ -118,7 +118,7 @@ def tagger_of(group: Group) -> Tagger:
 
 def has_native_calls(group: Group) -> bool:
     """Whether native code, such as MLX, has ever been lent a group of this job."""
-    return session_of(group).driver.sequences.were_used
+    return session_of(group).driver.strands.were_used
 
 
 def heals(group: Group) -> bool:
@@ -216,9 +216,9 @@ def is_stopped(group: Group) -> bool:
 
 
 @ctrl_c.protected
-def sequence_for(group: Group) -> NativeSequence:
+def strand_for(group: Group) -> Strand:
     """Once per group, which needs the native engine and two ranks. Blocks while links are made."""
-    return open_sequence(scope_of(group))
+    return open_strand(scope_of(group))
 
 
 @ctrl_c.protected

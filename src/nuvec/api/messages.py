@@ -54,12 +54,12 @@ def recv_into(
 ) -> Waitable[Any]:
     """The message is copied into `out` once it is whole, so a cancel can leave it to the next."""
     dtype, shape, _ = arrays.like(out)
-    view = arrays.take_out(out, dtype, shape)
+    alias = arrays.take_out(out, dtype, shape)
     peer, expected = arguments.rank(scope, "src", src), calls.describe(dtype, shape)
     read = partial(results.array, scope, peer)
     started = _receive(scope, "recv", expected, read, peer, tag, timeout)
     if isinstance(started, Reception):
-        started.then, started.fills_out = partial(results.copy_in_turns, view, out), True
+        started.then, started.fills_out = partial(results.copy_in_turns, alias, out), True
     return started
 
 

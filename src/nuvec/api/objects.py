@@ -19,8 +19,8 @@ from nuvec.net import service
 from nuvec.plans.all_gather_list import all_gather_list
 from nuvec.plans.broadcast import broadcast
 from nuvec.plans.gather import gather
+from nuvec.plans.moves import SIZED, Place, Span, end_to_end
 from nuvec.plans.scatter import scatter
-from nuvec.plans.steps import SIZED, Place, Span, end_to_end
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import Source, Transfer
 from nuvec.runtime.waiting.call import Call

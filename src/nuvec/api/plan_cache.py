@@ -14,7 +14,7 @@ from nuvec.engines.program import Program, bind
 from nuvec.engines.templates import stretches
 from nuvec.errors import ConfigError
 from nuvec.plans import direct, message, mlx
-from nuvec.plans.steps import Place, Plan
+from nuvec.plans.moves import Place, Plan
 from nuvec.runtime.operations import CachedPlan
 from nuvec.wire import calls
 from nuvec.wire.frames import MAX_ARRAY

@@ -28,9 +28,9 @@ from nuvec.arrays.dtypes import DType, Reduction
 from nuvec.arrays.trees import CONTAINERS
 from nuvec.plans import direct, invariant, mlx
 from nuvec.plans.all_reduce import all_reduce
+from nuvec.plans.moves import Place, Plan, end_to_end
 from nuvec.plans.reduce import reduce
 from nuvec.plans.reduce_scatter import reduce_scatter
-from nuvec.plans.steps import Place, Plan, end_to_end
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import Transfer
 from nuvec.runtime.parts import Parts
@@ -216,7 +216,7 @@ class _Kernel:
         reduction = self.reduction
         if self._is_alone:
             # max(x, x) is a copy that makes NaNs and bools canonical, as a larger group would.
-            plan.steps = [step._replace(operand=step.source) for step in plan.steps]
+            plan.moves = [move._replace(operand=move.source) for move in plan.moves]
             reduction = Reduction.MAX
         return Collective(name, detail, plan, reduction=reduction, element=self.element, **rest)
 

@@ -24,16 +24,16 @@ def array(scope: Scope, sender: int, description: str, data: Any) -> NDArray:
         raise garbled(scope, sender, f"an array that cannot be read: {error}") from None
 
 
-def copy_in_turns(view: NDArray, out: object, result: NDArray) -> Generator[Any, Any, object]:
-    """Fill an `out` that the engine could not write to, through its `view`."""
+def copy_in_turns(alias: NDArray, out: object, result: NDArray) -> Generator[Any, Any, object]:
+    """Fill an `out` that the engine could not write to, through its `alias`."""
     if result.nbytes <= thresholds.COPY_BYTES:
-        view[...] = result
+        alias[...] = result
         return out
     axis = int(np.argmax(result.shape))
-    view, result = np.moveaxis(view, axis, 0), np.moveaxis(result, axis, 0)
+    alias, result = np.moveaxis(alias, axis, 0), np.moveaxis(result, axis, 0)
     rows = max(1, thresholds.COPY_BYTES * len(result) // result.nbytes)
     for start in range(0, len(result), rows):
-        view[start : start + rows] = result[start : start + rows]
+        alias[start : start + rows] = result[start : start + rows]
         yield from waiters.checkpoint()
     return out
 

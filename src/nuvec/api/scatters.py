@@ -25,8 +25,8 @@ from nuvec.config import thresholds
 from nuvec.engines.base import Operation
 from nuvec.plans.all_to_all import all_to_all
 from nuvec.plans.all_to_all_list import all_to_all_list
+from nuvec.plans.moves import SIZED, Place, end_to_end
 from nuvec.plans.scatter import scatter
-from nuvec.plans.steps import SIZED, Place, end_to_end
 from nuvec.protocol.calls.requests import Tag
 from nuvec.runtime.operations import CachedPlan, Source, Transfer
 from nuvec.runtime.waiting.call import Call
@@ -130,7 +130,7 @@ class _Parts:
 
 def _as_one_array(parts: list[NDArray]) -> NDArray | None:
     """Their bytes with no copy, if they follow each other in one array, as `np.split` gives."""
-    parts = [part for part in parts if part.size] or parts  # An empty view may point anywhere.
+    parts = [part for part in parts if part.size] or parts  # An empty array may point anywhere.
     whole = parts[0].base
     if not (type(whole) is np.ndarray and whole.flags.c_contiguous):
         return None

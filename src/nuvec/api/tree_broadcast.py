@@ -16,7 +16,7 @@ from nuvec.arrays.dtypes import NDArray
 from nuvec.arrays.layout import Layout
 from nuvec.arrays.leaves import Leaves, take_out
 from nuvec.arrays.packing import BYTE
-from nuvec.plans.steps import SIZED, WHOLE
+from nuvec.plans.moves import SIZED, WHOLE
 from nuvec.runtime.operations import CachedPlan, Transfer
 from nuvec.wire.frames import ProtocolError
 

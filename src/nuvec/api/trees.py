@@ -28,7 +28,7 @@ from nuvec.arrays.outlines import first_difference
 from nuvec.arrays.packing import BYTE
 from nuvec.config import thresholds
 from nuvec.plans import patterns
-from nuvec.plans.steps import NOTE, SIZED, WHOLE, At, Place, Plan
+from nuvec.plans.moves import NOTE, SIZED, WHOLE, At, Place, Plan
 from nuvec.runtime.operations import CachedPlan, Transfer
 from nuvec.runtime.parts import FurtherPart, Parts
 from nuvec.runtime.waiting import waiters

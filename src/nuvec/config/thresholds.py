@@ -23,16 +23,15 @@ ONE_ROUND_RANKS = 8
 # with 512 KiB, 43,800 with 2 MiB, 46,000 with 8.
 MESH_WINDOW_BYTES = 2 * MIB
 
-# These two cut a tree into steps, so all ranks must agree on them too.
+# These two cut a tree into parts, so all ranks must agree on them too.
 
 # Leaves up to here are packed. It equals COPY_BYTES, so a cancel copies larger ones off the loop.
 SMALL_LEAF_BYTES = 256 * KIB
-# The most that is packed into one step. A worker holds the GIL while it copies that much.
+# The most that is packed into one part. A worker holds the GIL while it copies that much.
 BUCKET_BYTES = 2 * MIB
 
 # What a collective sends on a link before it hears from that peer, who may have to buffer it.
 # 64 KiB to 1 MiB are within 11% of each other on loopback; this lasts 200 µs at 10 Gbit/s.
-# It is also the largest message on the fast path.
 EAGER_BYTES = 256 * KIB
 # The least that is passed on at a time. 4 to 256 KiB are within 5% on 4 ranks.
 FORWARD_BYTES = 64 * KIB
@@ -46,7 +45,7 @@ BATCH_BYTES = MIB
 SHARED_BUFFER_BYTES = MIB
 
 # A caller drives its own operation up to here. Against the engine's thread: 19 to 104 at 4 KiB,
-# 679 to 773 at 2 MiB, 1,371 to 1,424 at 4 MiB. It is also the largest collective on the fast path.
+# 679 to 773 at 2 MiB, 1,371 to 1,424 at 4 MiB.
 INLINE_BYTES = 2 * MIB
 # For the stream engine: 110 to 291 at 4 KiB, 829 to 1,079 at 1 MiB, 1,999 to 1,639 at 2.
 STREAM_INLINE_BYTES = MIB

@@ -64,7 +64,7 @@ class Settings(msgspec.Struct, frozen=True):
     rank: int
     links: int  # how many there can be. A link's index is its peer's rank, except on MLX's wire
     timeout: float
-    framed: bool = True  # false on MLX's wire, where each link serves its steps strictly in order
+    framed: bool = True  # false on MLX's wire, where each link serves its moves strictly in order
 
 
 class Operation(Protocol):

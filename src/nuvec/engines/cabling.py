@@ -40,10 +40,10 @@ async def bring_up(
 
     `failed` gets the peers to which a cable is down or carries nothing.
     """
-    views = await all_gather([matrix, shape, timeout, secrets.token_hex(8)])
-    _require_agreement([(devices.checked(view[0]), view[1]) for view in views])
-    patience = min(LONGEST_PROOF, *(view[2] / 2 for view in views))
-    cabling = _Cabling(rank, devices.in_use(matrix, shape), library, job=views[0][3])
+    reports = await all_gather([matrix, shape, timeout, secrets.token_hex(8)])
+    _require_agreement([(devices.checked(report[0]), report[1]) for report in reports])
+    patience = min(LONGEST_PROOF, *(report[2] / 2 for report in reports))
+    cabling = _Cabling(rank, devices.in_use(matrix, shape), library, job=reports[0][3])
     try:
         limits = await _on_every_rank(cabling.check_ports(), all_gather)
         addresses = await _on_every_rank(cabling.allocate(limits), all_gather)
@@ -62,9 +62,9 @@ async def bring_up(
     return cabling.cables
 
 
-def _require_agreement(views: list[tuple[Matrix, Topology]]) -> None:
-    first, first_shape = views[0]
-    for rank, (matrix, shape) in enumerate(views):
+def _require_agreement(reports: list[tuple[Matrix, Topology]]) -> None:
+    first, first_shape = reports[0]
+    for rank, (matrix, shape) in enumerate(reports):
         for row, (ours, theirs) in enumerate(zip(first, matrix, strict=True)):
             for column, cells in enumerate(zip(ours, theirs, strict=True)):
                 if cells[0] != cells[1]:

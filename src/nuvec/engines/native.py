@@ -49,7 +49,7 @@ def kernels() -> str:
 
 
 def watch_interrupts(raises: bool) -> None:
-    """Let Ctrl-C end a sequence's calls. `raises` if SIGINT's handler stops the program."""
+    """Let Ctrl-C end a strand's calls. `raises` if SIGINT's handler stops the program."""
     _native.watch_interrupts(raises)
 
 
@@ -84,7 +84,7 @@ class NativeEngine:
         self._engine = engine
         # Bound directly: `enqueue` is on the hot path.
         self.enqueue = engine.enqueue
-        self.open_sequence = engine.open_sequence
+        self.open_strand = engine.open_strand
         self.queue = partial(_native.Queue, engine, thresholds.YIELD_SECONDS)
         self.tell = engine.tell
         self.alarm = engine.alarm

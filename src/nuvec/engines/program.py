@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import msgspec
 
 from nuvec.arrays.dtypes import ELEMENT_SIZES, ELEMENTS, Reduction
-from nuvec.plans.steps import SIZED, Action, Plan, Step
+from nuvec.plans.moves import SIZED, Action, Move, Plan
 
 
 class Program(msgspec.Struct, frozen=True):
-    steps: tuple[Step, ...]  # each one's `peer` is a link's index
-    labels: tuple[int, ...]  # each step's number among those with its action and link
-    receives: dict[int, list[int]]  # link → its receive steps, by label
+    moves: tuple[Move, ...]  # each one's `peer` is a link's index
+    labels: tuple[int, ...]  # each move's number among those with its action and link
+    receives: dict[int, list[int]]  # link → its receive moves, by label
     sends: dict[int, list[int]]
     locals: tuple[int, ...]
     buffers: int
@@ -28,19 +28,19 @@ def bind(
     plan: Plan, links: Sequence[int], reduction: Reduction = Reduction.SUM, element: int = 0
 ) -> Program:
     """`links[peer]` is the index of the link to each of the plan's peers."""
-    steps = tuple(
-        step if step.action is Action.LOCAL else step._replace(peer=links[step.peer])
-        for step in plan.steps
+    moves = tuple(
+        move if move.action is Action.LOCAL else move._replace(peer=links[move.peer])
+        for move in plan.moves
     )
     queues: dict[Action, dict[int, list[int]]] = {action: {} for action in Action}
     labels = []
-    for index, step in enumerate(steps):
-        queue = queues[step.action].setdefault(step.peer, [])
+    for index, move in enumerate(moves):
+        queue = queues[move.action].setdefault(move.peer, [])
         labels.append(len(queue))
         queue.append(index)
-    last = max((step.target.buffer for step in steps if step.target), default=0)
+    last = max((move.target.buffer for move in moves if move.target), default=0)
     return Program(
-        steps=steps,
+        moves=moves,
         labels=tuple(labels),
         receives=queues[Action.RECEIVE],
         sends=queues[Action.SEND],

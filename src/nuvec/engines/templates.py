@@ -1,6 +1,6 @@
 """One plan for a whole range of lengths, so that a new length needs no planning.
 
-Plans cut arrays into at most `period` equal segments, and choose their steps by a few thresholds.
+Plans cut arrays into at most `period` equal segments, and choose their moves by a few thresholds.
 So between two thresholds, adding `period` to the count adds a fixed amount to each offset and
 length:
 
@@ -21,7 +21,7 @@ _NOWHERE = (-1, 0)
 
 
 def stretches(size: int, itemsize: int, limit: int) -> list[range]:
-    """The counts up to `limit`, cut wherever a plan for `size` ranks may change its steps."""
+    """The counts up to `limit`, cut wherever a plan for `size` ranks may change its moves."""
     lengths = {
         0,
         thresholds.EXCHANGE_BYTES // max(size - 1, 1),
@@ -43,11 +43,11 @@ def template(program_at: Callable[[int], Program], counts: range) -> bytes:
 
 
 def rows_of(program: Program) -> list[int]:
-    """Its steps, each as an nv_step."""
+    """Its moves, each as an nv_move."""
     rows: list[int] = []
-    for step, label in zip(program.steps, program.labels, strict=True):
-        rows += step.action, step.length, step.peer, label
-        for at in (step.source, step.target, step.operand):
+    for move, label in zip(program.moves, program.labels, strict=True):
+        rows += move.action, move.length, move.peer, label
+        for at in (move.source, move.target, move.operand):
             rows += at or _NOWHERE
-        rows += step.follows, step.lead, *step.weights, step.conversion, step.expected
+        rows += move.follows, move.lead, *move.weights, move.conversion, move.expected
     return rows

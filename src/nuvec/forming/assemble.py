@@ -11,7 +11,7 @@ from nuvec.engines.native import NativeEngine
 from nuvec.net.network import Link, Network
 from nuvec.observe import tracing
 from nuvec.observe.asking import survey_of
-from nuvec.plans.steps import Place
+from nuvec.plans.moves import Place
 from nuvec.protocol.communicator import Job
 from nuvec.protocol.mlx import MlxRank
 from nuvec.protocol.rank import Rank

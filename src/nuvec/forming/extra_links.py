@@ -21,7 +21,7 @@ from nuvec.net.network import Link
 from nuvec.net.pending import PendingLink
 from nuvec.net.stream import receive_exactly
 from nuvec.plans.direct import LEAST_RANKS
-from nuvec.plans.steps import Place
+from nuvec.plans.moves import Place
 from nuvec.wire import control
 from nuvec.wire.handshake import Terms, Verdict
 

@@ -33,7 +33,7 @@ def check_min_size(options: Options, size: int) -> None:
 
 
 async def form(
-    setup: Setup, options: Options, form_view: FormView, bound: list[socket.socket]
+    setup: Setup, options: Options, form_roster: FormView, bound: list[socket.socket]
 ) -> Formed:
     """The job's next group that has this rank in it. Takes over the `bound` sockets."""
     try:
@@ -46,11 +46,11 @@ async def form(
         sockets.close_all(bound)
     else:
         member = Member(setup, options, bound)
-    formed, view = await member.join(form_view, lambda formed: formed.session.halt())
+    formed, roster = await member.join(form_roster, lambda formed: formed.session.halt())
     session = _sessions[member] = formed.session
-    session.healing = Healing(member, view.epoch)
-    session.rank.job_ranks = view.members
-    member.serve_status(view, functools.partial(_survey, session))
+    session.healing = Healing(member, roster.epoch)
+    session.rank.job_ranks = roster.members
+    member.serve_status(roster, functools.partial(_survey, session))
     _leave_when_unhealthy(member, session)
     return formed
 

@@ -52,15 +52,15 @@ async def form(
             f"Use a mesh, with a cable between every two of at most {matrices.MAX_MESH} ranks and "
             "without JACCL_RING, or use the TCP ring."
         )
-    form_view = functools.partial(_form_view, setup, options, library)
-    return await healing.form(setup, options, form_view, listeners)
+    form_roster = functools.partial(_form_roster, setup, options, library)
+    return await healing.form(setup, options, form_roster, listeners)
 
 
-async def _form_view(
+async def _form_roster(
     job: JacclSetup, options: Options, library: Library, attempt: Attempt
 ) -> Formed:
     """The group's first rank is its coordinator."""
-    members = attempt.view.members
+    members = attempt.roster.members
     if len(members) == 1:
         return assemble.alone(options, Backend.JACCL)
     matrix = tuple(tuple(job.devices[rank][peer] for peer in members) for rank in members)
@@ -97,7 +97,7 @@ async def _form(
         if len(cables) < setup.size - 1:
             network = await with_direct_links(star, options, deadline)
         if attempt:
-            healing.number_in_job(network, attempt.view.members)
+            healing.number_in_job(network, attempt.roster.members)
         elif listener is None:  # Otherwise no variable names the port.
             await status_port.serve(network, star.met_at, options)
         return assemble.on_cables(network, options, cables, mesh=shape == "mesh")

@@ -35,7 +35,7 @@ from nuvec.protocol.membership.gossip import LinkId, Send
 from nuvec.protocol.membership.membership import Membership, Refusal, Rules
 from nuvec.wire.forming import name_ranks, timed_out
 from nuvec.wire.handshake import Purpose, Terms, Verdict
-from nuvec.wire.membership import Phase, Record, View
+from nuvec.wire.membership import Phase, Record, Roster
 
 T = TypeVar("T")
 
@@ -50,9 +50,9 @@ os.register_at_fork(after_in_child=members.clear)
 
 @dataclass(frozen=True)
 class Attempt:
-    """What is needed to form one view. The lists are by rank in the group."""
+    """What is needed to form one roster. The lists are by rank in the group."""
 
-    view: View
+    roster: Roster
     rank: int
     hosts: list[list[Address]]
     loan: Loan
@@ -85,7 +85,7 @@ class Member:
         self._error: Exception | None = None  # that has closed it
         self._change, self._step_due = Condition(), Condition()
         self._scope, self._attempt = anyio.CancelScope(), anyio.CancelScope()
-        self._view: View | None = None  # that `_attempt` is forming
+        self._roster: Roster | None = None  # that `_attempt` is forming
         self._tasks: TaskGroup | None = None
         self._close_at = math.inf
         self._is_silent = self._has_served = False
@@ -107,8 +107,8 @@ class Member:
 
     async def join(
         self, form: Callable[[Attempt], Awaitable[T]], discard: Callable[[T], object]
-    ) -> tuple[T, View]:
-        """Wait for a view and `form` it, until that works. Call `leave` when the group ends."""
+    ) -> tuple[T, Roster]:
+        """Wait for a roster and `form` it, until that works. Call `leave` when the group ends."""
         self._close_at, self._last_failure, self._has_served = math.inf, "", has_served.get()
         self._state.ask(_now())
         try:
@@ -140,10 +140,10 @@ class Member:
         """Close, unless the program asks for a group within the time that the others would wait."""
         self._close_at = _now() + self.options.form_timeout
 
-    def serve_status(self, view: View, survey: Surveyor) -> None:
+    def serve_status(self, roster: Roster, survey: Surveyor) -> None:
         """For a group that has no lease of its own: one on JACCL, or of a single rank."""
         assert self._listener is not None
-        terms = replace(self._terms, job=view.id)
+        terms = replace(self._terms, job=roster.id)
         self._listener.also_serve(status_handlers(terms, survey))
 
     def fall_silent(self) -> None:
@@ -171,26 +171,26 @@ class Member:
 
     async def _try(
         self, form: Callable[[Attempt], Awaitable[T]], discard: Callable[[T], object]
-    ) -> tuple[T, View] | None:
-        view = self._view = self._state.own.view
-        assert view is not None
+    ) -> tuple[T, Roster] | None:
+        roster = self._roster = self._state.own.roster
+        assert roster is not None
         with anyio.CancelScope() as self._attempt:
             while self._listener is None:
                 await self._change.wait()
-            hosts = [self._directory.addresses_of(rank) for rank in view.members]
-            rank = view.members.index(self.setup.rank)
-            attempt = Attempt(view, rank, hosts, Loan(self._listener, view.id))
+            hosts = [self._directory.addresses_of(rank) for rank in roster.members]
+            rank = roster.members.index(self.setup.rank)
+            attempt = Attempt(roster, rank, hosts, Loan(self._listener, roster.id))
             try:
                 group = await form(attempt)
             except NuvecError as error:
                 if isinstance(error, ConfigError) and not self._state.own.formed:
                     raise
-                self._last_failure = f"The last attempt, of ranks {view.members}, ended: {error}"
+                self._last_failure = f"The last attempt, of ranks {roster.members}, ended: {error}"
                 logger.warning("%s", self._last_failure)
                 if not attempt.no_cable:
                     await anyio.sleep(_AFTER_A_FAILURE)
-                no_cable = [view.members[peer] for peer in attempt.no_cable]
-                if self._state.own.view is view:
+                no_cable = [roster.members[peer] for peer in attempt.no_cable]
+                if self._state.own.roster is roster:
                     self._state.on_not_formed(_now(), no_cable)
                 return None
             if self._attempt.cancel_called:
@@ -198,7 +198,7 @@ class Member:
                 return None
             self._state.on_formed()
             self._step_soon()
-            return group, view
+            return group, roster
         return None
 
     async def _explained(self, refusal: Refusal) -> NuvecError:
@@ -247,7 +247,7 @@ class Member:
                     self._links[action.link].send(action.records)
                 elif link := self._links.pop(action.link, None):
                     link.close()
-            if self._state.own.view is not self._view:
+            if self._state.own.roster is not self._roster:
                 self._attempt.cancel()
             self._change.notify_all()
             # uvloop's timers round to milliseconds; one that fired early would only spin.

@@ -45,8 +45,8 @@ async def form(
         await warn_of_missing_brackets(setup)
         return assemble.alone(options, Backend.RING)
     if options.min_size is not None:
-        form_view = functools.partial(_form_view, options)
-        return await healing.form(setup, options, form_view, listeners)
+        form_roster = functools.partial(_form_roster, options)
+        return await healing.form(setup, options, form_roster, listeners)
     await healing.vacate(setup)
     if isinstance(setup, RendezvousSetup):
         network = await form_ring_at(setup.address, setup.rank, setup.size, options)
@@ -58,9 +58,9 @@ async def form(
     return assemble.on_ring(network, options)
 
 
-async def _form_view(options: Options, attempt: Attempt) -> Formed:
+async def _form_roster(options: Options, attempt: Attempt) -> Formed:
     if len(attempt.hosts) == 1:
         return assemble.alone(options, Backend.RING)
     network = await form_ring(attempt.hosts, attempt.rank, options, loan=attempt.loan)
-    healing.number_in_job(network, attempt.view.members)
+    healing.number_in_job(network, attempt.roster.members)
     return assemble.on_ring(network, options)

@@ -32,9 +32,9 @@ _NO_FACTORY = (
 class _Lent:
     """A group that MLX refers to."""
 
-    sequence: internal.NativeSequence | None  # a group of one needs none
+    strand: internal.Strand | None  # a group of one needs none
     group: Group | None  # until it has stopped
-    # MLX's group for one that the program gave. A group can have only one sequence.
+    # MLX's group for one that the program gave. A group can have only one strand.
     kept: Any = None
     # MLX's group that this one was split from. Closing that would close this one.
     parent: Any = None
@@ -73,12 +73,12 @@ class Adapter:
         return chosen
 
     def _lend(self, group: Group, parent: Any) -> Any:
-        sequence = internal.sequence_for(group) if group.size > 1 else None
+        strand = internal.strand_for(group) if group.size > 1 else None
         made = self._own_init(backend="nccl")  # With no variables, a new object for a group of one.
         number = next(self._numbers)
-        self._lent[number] = _Lent(sequence, group, None if parent else made, parent)
+        self._lent[number] = _Lent(strand, group, None if parent else made, parent)
         # Threads that each have a split of their own need not have the same names on every rank.
-        _mlx.attach(made, number, sequence.lend() if sequence else 0, parent is None)
+        _mlx.attach(made, number, strand.lend() if strand else 0, parent is None)
         return made
 
     def _tidy(self) -> None:
@@ -158,10 +158,10 @@ class Adapter:
             return
         has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
         for lent in list(self._lent.values()):
-            if lent.group and lent.sequence and has_crashed:
+            if lent.group and lent.strand and has_crashed:
                 internal.leave(lent.group)
-            elif lent.group and lent.sequence:
-                lent.sequence.hurry(internal.options_of(lent.group).timeout)
+            elif lent.group and lent.strand:
+                lent.strand.hurry(internal.options_of(lent.group).timeout)
         _mlx.finish_all()
 
 

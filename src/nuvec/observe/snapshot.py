@@ -82,7 +82,7 @@ def _part(
         calls.append(Call(name, text, _tag(tag), now - since, "disk", None, b"", 0))
     call_count = len(requests) + len(communicator.disk_waits)
     if native:
-        tag_id = frames.sequence_id(communicator.context)
+        tag_id = frames.strand_id(communicator.context)
         counts[tag_id] = native.collectives
         # Each had ended by the time of the next.
         for back, (age, end) in enumerate(zip(native.ages[1:], native.ages, strict=False), 2):

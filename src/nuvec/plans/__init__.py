@@ -1,1 +1,1 @@
-"""Collectives as data: pure functions from rank, size and length to a list of steps."""
+"""Collectives as data: pure functions from rank, size and length to a list of moves."""

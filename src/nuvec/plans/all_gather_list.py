@@ -6,7 +6,7 @@ Rank r's note ends in buffer SIZED + r, and its data in SIZED + size + r.
 """
 
 from nuvec.plans import patterns
-from nuvec.plans.steps import INPUT, NOTE, SIZED, WHOLE, At, Place, Plan
+from nuvec.plans.moves import INPUT, NOTE, SIZED, WHOLE, At, Place, Plan
 
 
 def all_gather_list(place: Place) -> Plan:

@@ -10,7 +10,7 @@ large   reduce                    then gather
 
 from nuvec.config import thresholds
 from nuvec.plans import direct, patterns
-from nuvec.plans.steps import INPUT, NOTHING, OUTPUT, TRANSFERS, At, Place, Plan, Span, cut
+from nuvec.plans.moves import INPUT, NOTHING, OUTPUT, TRANSFERS, At, Place, Plan, Span, cut
 
 
 def all_reduce(place: Place, length: int, itemsize: int) -> Plan:
@@ -48,16 +48,16 @@ def _swap_and_add(plan: Plan, place: Place, partners: list[int], length: int) ->
 
 
 def _exchange_then_add_pairs(plan: Plan, place: Place, length: int) -> None:
-    blocks, near, far = patterns.collect(plan, place, length), place.rank ^ 1, place.rank ^ 3
+    chunks, near, far = patterns.collect(plan, place, length), place.rank ^ 1, place.rank ^ 3
     for peer in (near, far):
-        pair = blocks[peer], blocks[peer], length, blocks[peer ^ 1]
+        pair = chunks[peer], chunks[peer], length, chunks[peer ^ 1]
         plan.local(*pair, TRANSFERS, place.weights(1, 1))
-    plan.local(blocks[far], At(OUTPUT), length, blocks[near], weights=place.weights(2, 2))
+    plan.local(chunks[far], At(OUTPUT), length, chunks[near], weights=place.weights(2, 2))
 
 
 def _exchange_then_add(plan: Plan, place: Place, length: int) -> None:
-    blocks = patterns.collect(plan, place, length)
-    patterns.reduce_blocks(plan, place, [(each, TRANSFERS) for each in blocks], At(OUTPUT), length)
+    chunks = patterns.collect(plan, place, length)
+    patterns.reduce_chunks(plan, place, [(each, TRANSFERS) for each in chunks], At(OUTPUT), length)
 
 
 def _mesh(plan: Plan, place: Place, parts: list[Span]) -> None:

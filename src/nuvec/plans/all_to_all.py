@@ -7,7 +7,7 @@ On a ring each part takes the shortest way, through scratch on the ranks in betw
 """
 
 from nuvec.plans import patterns
-from nuvec.plans.steps import INPUT, NOTHING, OUTPUT, At, Place, Plan
+from nuvec.plans.moves import INPUT, NOTHING, OUTPUT, At, Place, Plan
 
 
 def all_to_all(place: Place, length: int) -> Plan:

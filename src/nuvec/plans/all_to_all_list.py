@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Sequence
 
 from nuvec.plans import patterns
-from nuvec.plans.steps import INPUT, NOTE, OUTPUT, SIZED, WHOLE, At, Place, Plan, Span
+from nuvec.plans.moves import INPUT, NOTE, OUTPUT, SIZED, WHOLE, At, Place, Plan, Span
 
 
 def all_to_all_list(place: Place, notes: Sequence[Span], parts: Sequence[Span]) -> Plan:

@@ -4,7 +4,7 @@
 """
 
 from nuvec.plans import patterns
-from nuvec.plans.steps import Place, Plan
+from nuvec.plans.moves import Place, Plan
 
 
 def barrier(place: Place) -> Plan:

@@ -7,7 +7,7 @@ Rank r's note ends in buffer SIZED + r, and the data in SIZED + size, or in an o
 """
 
 from nuvec.plans import patterns
-from nuvec.plans.steps import INPUT, NOTE, OUTPUT, SIZED, WHOLE, At, Place, Plan
+from nuvec.plans.moves import INPUT, NOTE, OUTPUT, SIZED, WHOLE, At, Place, Plan
 
 
 def broadcast(place: Place, root: int, output: int = WHOLE) -> Plan:

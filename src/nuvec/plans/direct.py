@@ -9,7 +9,7 @@ Either way every rank gets every array, and adds them in the order that it would
 from collections.abc import Callable, Sequence
 
 from nuvec.config import thresholds
-from nuvec.plans.steps import NOTHING, At, Place, Plan
+from nuvec.plans.moves import NOTHING, At, Place, Plan
 
 LEAST_RANKS = 4  # In a smaller ring all are neighbours.
 
@@ -30,12 +30,12 @@ def serves(members: Sequence[int], parent: Sequence[int]) -> bool:
 
 
 def exchange_in_rounds(
-    plan: Plan, place: Place, own: At, block: Callable[[int], At], length: int
+    plan: Plan, place: Place, own: At, chunk: Callable[[int], At], length: int
 ) -> None:
-    """Send `own` to every rank, and put rank r's in `block(r)`."""
-    held = [(own, NOTHING)]  # from this rank on round the ring, each with the step that fills it
+    """Send `own` to every rank, and put rank r's in `chunk(r)`."""
+    held = [(own, NOTHING)]  # from this rank on round the ring, each with the move that fills it
     for distance in place.strides():
         for source, arrived in held[: place.size - distance]:
             plan.send(place.around(-distance), source, length, follows=arrived)
-            target = block(place.around(len(held)))
+            target = chunk(place.around(len(held)))
             held.append((target, plan.receive(place.around(distance), target, length)))

@@ -6,7 +6,7 @@ On the root, rank r's note ends in buffer SIZED + r, and its data in SIZED + siz
 """
 
 from nuvec.plans import patterns
-from nuvec.plans.steps import INPUT, NOTE, SIZED, WHOLE, At, Place, Plan
+from nuvec.plans.moves import INPUT, NOTE, SIZED, WHOLE, At, Place, Plan
 
 
 def gather(place: Place, root: int) -> Plan:

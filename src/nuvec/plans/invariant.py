@@ -14,8 +14,8 @@ from functools import partial
 
 from nuvec.arrays.dtypes import Accumulator
 from nuvec.plans import direct, patterns
+from nuvec.plans.moves import INPUT, NOTHING, OUTPUT, TRANSFERS, At, Place, Plan, Span, cut
 from nuvec.plans.reduce import on_mesh
-from nuvec.plans.steps import INPUT, NOTHING, OUTPUT, TRANSFERS, At, Place, Plan, Span, cut
 
 
 def all_reduce(place: Place, length: int, itemsize: int, wide: Accumulator | None) -> Plan:
@@ -24,8 +24,8 @@ def all_reduce(place: Place, length: int, itemsize: int, wide: Accumulator | Non
     if is_small and place.size == 4 and not (place.mesh or place.direct) and wide is None:
         _swap_twice(plan, place, length)
     elif is_small:
-        blocks = patterns.collect(plan, place, length)
-        _add_blocks(plan, place, [(block, TRANSFERS) for block in blocks], At(OUTPUT), length, wide)
+        chunks = patterns.collect(plan, place, length)
+        _add_chunks(plan, place, [(chunk, TRANSFERS) for chunk in chunks], At(OUTPUT), length, wide)
     elif place.mesh:
         parts = cut(Span(0, length), place.size, itemsize)
         total = At(OUTPUT, parts[place.rank].start)
@@ -101,7 +101,7 @@ def _add_for(plan: Plan, place: Place, span: Span, owner: int, wide: Accumulator
 def _add_along_ring(
     plan: Plan, place: Place, span: Span, total: At, wide: Accumulator | None
 ) -> int:
-    """Returns the step that completes `total` on the last rank. The others may scribble on it."""
+    """Returns the move that completes `total` on the last rank. The others may scribble on it."""
     own, path = At(INPUT, span.start), range(place.size)
     if wide is None:
         return patterns.reduce_along(plan, place, path, own, total, span.length)
@@ -121,29 +121,29 @@ def _send_parts(plan: Plan, place: Place, parts: Sequence[Span]) -> None:
 
 def _add_part(plan: Plan, place: Place, part: Span, total: At, wide: Accumulator | None) -> int:
     """Receive every other rank's copy of `part`, and add them all."""
-    blocks = [(At(INPUT, part.start), NOTHING)] * place.size
+    chunks = [(At(INPUT, part.start), NOTHING)] * place.size
     for peer in place.others():
-        block = plan.reserve(part.length)
-        blocks[peer] = block, plan.receive(peer, block, part.length)
-    return _add_blocks(plan, place, blocks, total, part.length, wide)
+        chunk = plan.reserve(part.length)
+        chunks[peer] = chunk, plan.receive(peer, chunk, part.length)
+    return _add_chunks(plan, place, chunks, total, part.length, wide)
 
 
-def _add_blocks(
+def _add_chunks(
     plan: Plan,
     place: Place,
-    blocks: Sequence[tuple[At, int]],
+    chunks: Sequence[tuple[At, int]],
     total: At,
     length: int,
     wide: Accumulator | None,
 ) -> int:
-    """Each block comes with the step that fills it."""
+    """Each chunk comes with the move that fills it."""
     if wide is None:
-        return patterns.reduce_blocks(plan, place, blocks, total, length)
+        return patterns.reduce_chunks(plan, place, chunks, total, length)
     wide_length = length * wide.growth
     sums, addend = plan.reserve(wide_length), plan.reserve(wide_length)
-    for rank, (block, arrived) in enumerate(blocks):
+    for rank, (chunk, arrived) in enumerate(chunks):
         plan.convert(
-            wide.widen, block, addend if rank else sums, wide_length, wide.divisor, arrived
+            wide.widen, chunk, addend if rank else sums, wide_length, wide.divisor, arrived
         )
         if rank:
             plan.local(addend, sums, wide_length, sums)

@@ -3,7 +3,7 @@
 sender → receiver
 """
 
-from nuvec.plans.steps import INPUT, SIZED, WHOLE, At, Plan
+from nuvec.plans.moves import INPUT, SIZED, WHOLE, At, Plan
 
 
 def send(peer: int) -> Plan:

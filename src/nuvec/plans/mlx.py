@@ -1,6 +1,6 @@
 """The plans of MLX's ring, which must match its byte order on every socket.
 
-Here a step's peer is a socket: wire w's left one is 2w, and its right one 2w + 1. The array is cut
+Here a move's peer is a socket: wire w's left one is 2w, and its right one 2w + 1. The array is cut
 into lanes. Lane i runs on wire i // 2, to the left if i is even:
 
     lane 0   0 ← 1 ← 2 ← 0
@@ -9,7 +9,7 @@ into lanes. Lane i runs on wire i // 2, to the left if i is even:
 There are no frames, so nothing is sent for an empty part.
 """
 
-from nuvec.plans.steps import INPUT, NOTE, NOTHING, OUTPUT, TRANSFERS, At, Place, Plan, Span
+from nuvec.plans.moves import INPUT, NOTE, NOTHING, OUTPUT, TRANSFERS, At, Place, Plan, Span
 
 _LANE_BYTES = 256 * 1024
 _MESSAGE_PART_BYTES = 1024
@@ -64,13 +64,13 @@ def _reduce_lane(
 ) -> None:
     index = place.rank
     source, arrived = mine[index], NOTHING
-    for step in range(2 * (place.size - 1)):
+    for move in range(2 * (place.size - 1)):
         if parts[index].length:
             plan.send(lane, source, parts[index].length, follows=arrived)
-        index = place.around(_direction(lane) * (step + 1))
+        index = place.around(_direction(lane) * (move + 1))
         source = sums.plus(parts[index].start)
         if parts[index].length:
-            operand = mine[index] if step < place.size - 1 else None
+            operand = mine[index] if move < place.size - 1 else None
             arrived = plan.receive(lane ^ 1, source, parts[index].length, operand)
 
 

@@ -1,10 +1,10 @@
-"""The ways data moves that several collectives share."""
+"""The ways of moving data that several collectives share."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from nuvec.config import thresholds
 from nuvec.plans import direct
-from nuvec.plans.steps import INPUT, NOTHING, OUTPUT, SCRATCH, At, Place, Plan, Span, cut
+from nuvec.plans.moves import INPUT, NOTHING, OUTPUT, SCRATCH, At, Place, Plan, Span, cut
 
 
 def reaches(place: Place) -> list[tuple[int, int]]:
@@ -12,42 +12,42 @@ def reaches(place: Place) -> list[tuple[int, int]]:
     return [(+1, place.size // 2), (-1, (place.size - 1) // 2)]
 
 
-def exchange(plan: Plan, place: Place, own: At, block: Callable[[int], At], length: int) -> None:
-    """Send `own` to every rank by the shortest way, and put rank r's in `block(r)`.
+def exchange(plan: Plan, place: Place, own: At, chunk: Callable[[int], At], length: int) -> None:
+    """Send `own` to every rank by the shortest way, and put rank r's in `chunk(r)`.
 
     3 ← 4 ← 0 → 1 → 2
     """
     if place.mesh or (place.direct and place.size <= thresholds.ONE_ROUND_RANKS):
         for peer in place.others():
             plan.send(peer, own, length)
-            plan.receive(peer, block(peer), length)
+            plan.receive(peer, chunk(peer), length)
         return
     if place.direct:
         greet(plan, place)  # A rank that disagrees may be listening only to its neighbours.
-        direct.exchange_in_rounds(plan, place, own, block, length)
+        direct.exchange_in_rounds(plan, place, own, chunk, length)
         return
     for direction, hops in reaches(place):
         source, arrived = own, NOTHING
         for hop in range(1, hops + 1):
             plan.send(place.around(direction), source, length, follows=arrived)
-            source = block(place.around(-direction * hop))
+            source = chunk(place.around(-direction * hop))
             arrived = plan.receive(place.around(-direction), source, length)
 
 
 def collect(plan: Plan, place: Place, length: int) -> list[At]:
     """Exchange the inputs. Returns where each rank's is, once the transfers are done."""
-    blocks = [At(INPUT) if r == place.rank else plan.reserve(length) for r in range(place.size)]
-    exchange(plan, place, At(INPUT), blocks.__getitem__, length)
-    return blocks
+    chunks = [At(INPUT) if r == place.rank else plan.reserve(length) for r in range(place.size)]
+    exchange(plan, place, At(INPUT), chunks.__getitem__, length)
+    return chunks
 
 
 def synchronize(plan: Plan, place: Place) -> None:
-    """Exchange nothing, which keeps both rules of `steps.py` whatever else the plan does."""
+    """Exchange nothing, which keeps both rules of `moves.py` whatever else the plan does."""
     exchange(plan, place, At(SCRATCH), lambda rank: At(SCRATCH), 0)
 
 
 def greet(plan: Plan, place: Place) -> None:
-    """Swap nothing with both neighbours, which keeps the first rule of `steps.py`."""
+    """Swap nothing with both neighbours, which keeps the first rule of `moves.py`."""
     for direction in (+1, -1):
         plan.send(place.around(direction), At(SCRATCH), 0)
         plan.receive(place.around(direction), At(SCRATCH), 0)
@@ -92,7 +92,7 @@ def reduce_along(
 ) -> int:
     """Pass a partial result through all ranks, each of which adds its `own` into its `total`.
 
-    Returns the step that completes this rank's `total`.
+    Returns the move that completes this rank's `total`.
     """
     position = path.index(place.rank)
     if position:
@@ -103,21 +103,21 @@ def reduce_along(
     return ready
 
 
-def reduce_blocks(
-    plan: Plan, place: Place, blocks: Sequence[tuple[At, int]], total: At, length: int
+def reduce_chunks(
+    plan: Plan, place: Place, chunks: Sequence[tuple[At, int]], total: At, length: int
 ) -> int:
-    """Combine a block of each rank, in rank order. Each comes with the step that fills it."""
+    """Combine a chunk of each rank, in rank order. Each comes with the move that fills it."""
     # Partial results stay out of `total`, which may be the input that is still to be added.
-    partial = blocks[1 if place.rank == 0 else 0][0]
-    so_far, step = blocks[0]
-    if step >= 0:  # A step can follow only one other, and the next follows block 1.
-        plan.local(so_far, so_far, length, follows=step)
+    partial = chunks[1 if place.rank == 0 else 0][0]
+    so_far, move = chunks[0]
+    if move >= 0:  # A move can follow only one other, and the next follows chunk 1.
+        plan.local(so_far, so_far, length, follows=move)
     for rank in range(1, place.size):
-        block, arrived = blocks[rank]
+        chunk, arrived = chunks[rank]
         target = total if rank == place.size - 1 else partial
-        step = plan.local(block, target, length, so_far, arrived, place.weights(rank, 1))
+        move = plan.local(chunk, target, length, so_far, arrived, place.weights(rank, 1))
         so_far = target
-    return step
+    return move
 
 
 def lanes(place: Place, parts: Sequence[Span], itemsize: int) -> Iterator[tuple[int, list[Span]]]:
@@ -135,7 +135,7 @@ def reduce_round(
 
         part 0:  1 → 2 → 3 → 0
 
-    Returns the step that completes this rank's part.
+    Returns the move that completes this rank's part.
     """
     index = place.around(-direction)
     source, arrived = At(INPUT, parts[index].start), NOTHING

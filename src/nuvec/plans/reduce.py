@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from nuvec.config import thresholds
 from nuvec.plans import patterns
-from nuvec.plans.steps import INPUT, OUTPUT, At, Place, Plan, Span, cut
+from nuvec.plans.moves import INPUT, OUTPUT, At, Place, Plan, Span, cut
 
 
 def reduce(place: Place, length: int, itemsize: int, root: int) -> Plan:

@@ -7,7 +7,7 @@ mesh   1, 2, 3 → 0
 from collections.abc import Sequence
 
 from nuvec.plans import patterns
-from nuvec.plans.steps import INPUT, OUTPUT, At, Place, Plan, Span
+from nuvec.plans.moves import INPUT, OUTPUT, At, Place, Plan, Span
 
 
 def reduce_scatter(place: Place, shares: Sequence[Span], itemsize: int) -> Plan:

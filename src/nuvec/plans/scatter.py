@@ -9,7 +9,7 @@ ends in its output.
 from collections.abc import Sequence
 
 from nuvec.plans import patterns
-from nuvec.plans.steps import INPUT, NOTE, OUTPUT, SIZED, WHOLE, At, Place, Plan, Span
+from nuvec.plans.moves import INPUT, NOTE, OUTPUT, SIZED, WHOLE, At, Place, Plan, Span
 
 
 def scatter(place: Place, root: int, notes: Sequence[Span], parts: Sequence[Span]) -> Plan:

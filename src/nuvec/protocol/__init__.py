@@ -5,7 +5,7 @@ Nothing here touches a lock, a clock, a thread, a socket or an engine, so a simu
     Rank                      rank.py              routes events; makes and ends communicators
     ├── FailureDetector       failure_detector.py  who is lost
     ├── Timeouts              timeouts.py          what becomes of a call whose time is up
-    ├── Split                 split.py             the steps that make a new communicator
+    ├── Split                 split.py             the two calls that make a new communicator
     └── Communicator          communicator.py      one group's calls, and its health
         ├── Lifecycle         lifecycle.py         closing and failing
         ├── TaskGuard         task_guard.py        untagged collectives belong to one task at a time

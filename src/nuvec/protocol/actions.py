@@ -70,7 +70,7 @@ class Dial(NamedTuple):
 
 
 class Confirm(NamedTuple):
-    """Give the second step of a split its input: why a link is missing, or nothing."""
+    """Give the second part of a split its input: why a link is missing, or nothing."""
 
     request: Request
     problem: str

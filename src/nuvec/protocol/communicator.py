@@ -89,7 +89,7 @@ class Communicator:
         # The topic, position, start and end of the latest collectives among those.
         self.arrivals: deque[tuple[bytes, int, float, float]] = deque(maxlen=REMEMBERED_ARRIVALS)
         self.late: set[Request] = set()  # see `postpone`
-        # Per tag, a call of many steps that is using its disk: its name, its text, and since when.
+        # Per tag, a call of many parts that is using its disk: its name, its text, and since when.
         self.disk_waits: dict[Tag, tuple[str, str, float]] = {}
         self._outbox, self._job = outbox, job
 
@@ -102,10 +102,10 @@ class Communicator:
     def start_collective(
         self, request: Request, tag: Tag | None, view: Block | None, task: object, now: float
     ) -> None:
-        """With no `task`, it is a further step of the last collective, and has the same number."""
+        """With no `task`, it is a further part of the last collective, and has the same number."""
         state = self._begin(request, tag, view, now)
         request.topic, request.number = state.topic, state.number
-        if task is None and tag is None:  # The call's first step has used up the number.
+        if task is None and tag is None:  # The call's first part has used up the number.
             request.number -= 1
         if self.life.error and not request.cause:
             request.cause = self._obstacle(state, now)

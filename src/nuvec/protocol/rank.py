@@ -51,8 +51,8 @@ class Rank:
         self.communicators = {b"": self.root}
         self.detector = FailureDetector(job.rank, size, in_a_ring)
         self.timeouts = Timeouts(self.outbox, job.timeout)
-        self.gathering: dict[Split, None] = {}  # the splits in their first step
-        self.splits: dict[Split, None] = {}  # between their two steps
+        self.gathering: dict[Split, None] = {}  # the splits in their first part
+        self.splits: dict[Split, None] = {}  # between their two parts
         self.give_up_at = math.inf  # closing waits no longer than this, whatever the timeout
         self._parents: dict[bytes, Communicator] = {}  # by the child's context
         self._retired: dict[bytes, list[Discard]] = {}  # per context, for when it has ended here
@@ -138,7 +138,7 @@ class Rank:
         self.gathering[split] = None
 
     def on_gathered(self, split: Split, rows: Sequence[Sequence[int]] | None, now: float) -> None:
-        """Its first step is over; with no `rows`, unfinished."""
+        """Its first part is over; with no `rows`, unfinished."""
         del self.gathering[split]
         if rows and not (split.confirm.cause or split.parent.life.stopped):
             child = split.on_gathered(self.outbox, self.job, rows)
@@ -157,7 +157,7 @@ class Rank:
             self.on_garbled(sender, error, now)
 
     def on_confirmed(self, split: Split, problems: Sequence[str] | None) -> None:
-        """Its second step is over; with no `problems`, unfinished."""
+        """Its second part is over; with no `problems`, unfinished."""
         self.splits.pop(split, None)
         if problems is not None:
             split.on_confirmed(problems)

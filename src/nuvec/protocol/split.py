@@ -1,11 +1,11 @@
 """Splitting a group: gather the colours, make the missing links, and confirm that they exist.
 
-1. Both steps are collectives of the parent, and both take their place at the call, under the
+1. Both parts are collectives of the parent, and both take their place at the call, under the
    caller's tag. So whatever ends a collective ends a split, wherever it has come to.
 2. A rank makes its new communicator before it confirms. So none can use the new group before all
    can hear its notices.
 3. A rank may still leave the new group before another has made it. So a split keeps the goodbyes
-   that come during its first step, and its communicator is given its own. A context starts as its
+   that come during its first part, and its communicator is given its own. A context starts as its
    split's topic does, and only those are kept: no later split on that topic can end meanwhile.
 4. A new communicator that the program will never get is closed.
 """

@@ -8,7 +8,7 @@ parts.py          a collective of several transfers, as for a tree
 splitting.py      runs the two parts of a split
 inbox.py          the engine's receives for one mailbox
 own_messages.py   what a rank sends to itself
-sequences.py      the calls that native code makes alone, as under MLX
+strands.py      the calls that native code makes alone, as under MLX
 healing.py        what ties a session to a job that heals
 injection.py      the faults of `nuvec.testing`
 host.py           what the session needs of the world: a clock, a timer and links

@@ -25,7 +25,7 @@ from nuvec.runtime.host import Host
 from nuvec.runtime.inbox import Inbox
 from nuvec.runtime.operations import Reception, Transfer
 from nuvec.runtime.own_messages import OwnInbox, OwnMessages
-from nuvec.runtime.sequences import Sequences
+from nuvec.runtime.strands import Strands
 from nuvec.runtime.waiting.waiters import Waker
 from nuvec.runtime.waiting.workers import Workers
 from nuvec.wire import calls, frames, notices
@@ -46,7 +46,7 @@ class Driver:
         self.is_cut_off = False  # for `testing.cut`, which the kernel knows nothing of
         self.inboxes: dict[bytes, Inbox] = {}  # by topic
         self.watchers: dict[bytes, set[Waker]] = {}  # per context, for when it becomes unhealthy
-        self.sequences = Sequences(rank)
+        self.strands = Strands(rank)
         self.surveys = Surveys(rank, engine, host, locked, self._catch_up)
         self._rank, self._engine, self._host, self._locked = rank, engine, host, locked
         self._actions = rank.outbox.actions
@@ -198,7 +198,7 @@ class Driver:
                     self._rank.on_garbled(rank, error, now)
                 self.perform()
             self._detect(now)
-            self.sequences.review()
+            self.strands.review()
 
     def tick(self) -> None:
         rank = self._rank
@@ -242,7 +242,7 @@ class Driver:
         elif kind == EventKind.ENDED:
             rank.on_ended(peer)
         elif kind == EventKind.CALL_FAILED:
-            self.sequences.on_call_failed(data, now)
+            self.strands.on_call_failed(data, now)
         elif kind == EventKind.NO_MEMORY:
             root.fail(causes.out_of_memory(root.rank, root.name, "for an array in transit"), now)
         else:
@@ -257,7 +257,7 @@ class Driver:
         self.sweep(self._rank.root)
         for topic in list(self.inboxes):
             self.collect(topic)
-        return self.sequences.look()
+        return self.strands.look()
 
     def _refresh(self, request: Request) -> bool:
         """Bring the protocol up to date on it. Returns whether a receive's message is arriving."""
@@ -334,7 +334,7 @@ class Driver:
                 confirm.source = np.frombuffer(row.tobytes(), np.uint8)
                 self.release_hold(confirm)
             case actions.Unhealthy():
-                self.sequences.review()
+                self.strands.review()
                 if not action.context:
                     host.stop_waiting_for_forming()
                 cause = action.cause
@@ -366,7 +366,7 @@ class Driver:
 
     def _on_dialled(self, peer: int, problem: notices.Cause | None) -> None:
         self._rank.on_dialled(peer, problem, self._host.now())
-        self.sequences.on_dialled(peer, problem)
+        self.strands.on_dialled(peer, problem)
 
     def _on_sealed(self) -> None:
         self._rank.on_sealed()

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from nuvec.engines.base import UNLIMITED, Engine, Operation
-from nuvec.plans.steps import SIZED
+from nuvec.plans.moves import SIZED
 from nuvec.protocol.calls.matching import Mailbox
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.operations import CachedPlan, Reception

@@ -2,7 +2,7 @@
 
 A call is *good* while its group is healthy, its tag is not being aborted, and it comes from the
 task that made the last. All that a good collective or send needs is its number, its deadline and
-its line in the totals. The native engine has those steps of `enqueue` and `finish` in C, in
+its line in the totals. The native engine has that much of `enqueue` and `finish` in C, in
 `src/native/python/queue.c`. That works on the same objects under the same lock, and passes any
 other call to the methods here before it has changed anything.
 """

@@ -19,7 +19,7 @@ from nuvec.runtime.exiting import is_crashing
 from nuvec.runtime.healing import Healing
 from nuvec.runtime.host import Host
 from nuvec.runtime.operations import Transfer
-from nuvec.runtime.sequences import NativeSequence
+from nuvec.runtime.strands import Strand
 from nuvec.runtime.waiting import collector
 from nuvec.runtime.waiting.waiters import Waker
 from nuvec.wire.notices import Cause
@@ -60,11 +60,11 @@ class Session:
         self._now = host.now
         rank.give_up_at = host.patience
 
-    def locked(self, step: Callable[..., object], *arguments: object) -> None:
-        """Run a step for one of nuvec's own threads, which has nobody to raise to."""
+    def locked(self, work: Callable[..., object], *arguments: object) -> None:
+        """Run some work for one of nuvec's own threads, which has nobody to raise to."""
         with self.lock:
             try:
-                step(*arguments)
+                work(*arguments)
                 self.driver.perform()
             except Exception as error:
                 self.crash(error)
@@ -90,13 +90,13 @@ class Session:
             finally:
                 if was_stopped:  # Not even winding down works.
                     self.halt(was_stopped)
-                else:  # The timer may have been lost with the step.
+                else:  # The timer may have been lost with the work.
                     self.host.set_timer(self._now(), partial(self.locked, self.driver.tick))
 
     # What calls need besides their `Queue`
 
-    def add_sequence(self, communicator: Communicator, sequence: NativeSequence) -> None:
-        self.do(self.driver.sequences.add, communicator, sequence)
+    def add_strand(self, communicator: Communicator, strand: Strand) -> None:
+        self.do(self.driver.strands.add, communicator, strand)
 
     def enter(self, communicator: Communicator, tag: Tag) -> Block:
         with self.lock:
@@ -198,14 +198,14 @@ class Session:
             life = communicator.life
             life.stopped, life.error = causes.FORKED, causes.to_error(causes.FORKED)
 
-    def do(self, step: Callable[..., T], *arguments: object) -> T:
-        """Run a step for a caller, who gets its result or its exception."""
+    def do(self, work: Callable[..., T], *arguments: object) -> T:
+        """Run some work for a caller, who gets its result or its exception."""
         with self.lock:
-            result = step(*arguments)
+            result = work(*arguments)
             if self._actions and not self.forked:
                 self.driver.perform()
             return result
 
-    def unless_forked(self, step: Callable[..., object], *arguments: object) -> None:
+    def unless_forked(self, work: Callable[..., object], *arguments: object) -> None:
         if not self.forked:
-            self.do(step, *arguments)
+            self.do(work, *arguments)

@@ -1,4 +1,4 @@
-"""Runs the two steps of a split to their end, whatever the caller does: the others need them."""
+"""Runs the two parts of a split to their end, whatever the caller does: the others need them."""
 
 import math
 from concurrent.futures import Future
@@ -20,7 +20,7 @@ def start_split(session: Session, gather: Transfer, confirm: Transfer) -> Pendin
 
 
 class _Splitting:
-    """Under the session's lock. Both steps gather one row from each rank into their `target`."""
+    """Under the session's lock. Both parts gather one row from each rank into their `target`."""
 
     def __init__(self, session: Session, gather: Transfer, confirm: Transfer) -> None:
         self.outcome: Future[Communicator] = Future()

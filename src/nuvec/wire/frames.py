@@ -67,7 +67,7 @@ def tag_id(context: bytes, tag: str | int | None) -> bytes:
     return hashlib.blake2s(context + text, digest_size=TAG_BYTES).digest()
 
 
-def sequence_id(context: bytes) -> bytes:
+def strand_id(context: bytes) -> bytes:
     """Stands in for a tag in the calls that native code makes on that group."""
     return hashlib.blake2s(context + b"c", digest_size=TAG_BYTES).digest()
 

@@ -18,14 +18,14 @@ class Phase(enum.IntEnum):
 
 
 class Ticket(msgspec.Struct, frozen=True, array_like=True):
-    """One wait of one process. It is good for one view."""
+    """One wait of one process. It is good for one roster."""
 
     rank: int
     instance: bytes
     turn: int
 
 
-class View(msgspec.Struct, frozen=True, array_like=True):
+class Roster(msgspec.Struct, frozen=True, array_like=True):
     """A group, or the proposal of one."""
 
     id: bytes
@@ -51,8 +51,8 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     accepted: frozenset[bytes] = frozenset()
     no_cable: frozenset[bytes] = frozenset()  # under JACCL, where a cable to them has failed
     address: str = ""  # where it listens, if no hostfile says so
-    view: View | None = None  # that it is forming, or active in
-    formed: View | None = None  # the last that it was active in
+    roster: Roster | None = None  # that it is forming, or active in
+    formed: Roster | None = None  # the last that it was active in
 
 
 def decode_records(body: bytes, size: int) -> list[Record]:
@@ -62,8 +62,8 @@ def decode_records(body: bytes, size: int) -> list[Record]:
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
     for record in records:
-        views = (view.members for view in (record.view, record.formed) if view)
-        for ranks in ((record.rank,), *views):
+        rosters = (roster.members for roster in (record.roster, record.formed) if roster)
+        for ranks in ((record.rank,), *rosters):
             if not ranks or ranks != tuple(sorted(set(ranks))) or ranks[0] < 0 or ranks[-1] >= size:
                 raise ValueError("a record with impossible ranks")
     return records

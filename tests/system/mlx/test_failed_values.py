@@ -274,7 +274,7 @@ def test_an_error_of_mlx_while_a_call_waits_names_the_awaited_rank(tmp_path):
             return sys.stdin.read()
         mx.async_eval(mx.distributed.all_sum(mx.ones(1)))
         session = nuvec.api.group.session_of(nuvec.default_group())
-        while not session.do(session.driver.sequences.look)[b""].waiting:
+        while not session.do(session.driver.strands.look)[b""].waiting:
             time.sleep(0.01)
         mx.eval(mx.linalg.inv(mx.array([[0.0]]), stream=mx.new_stream(mx.cpu)))
 

@@ -33,7 +33,7 @@ class Channel:
         self._topics = topics
         self._on_notice, self._on_end = on_notice, on_end
         self._urgent: list[bytes] = []  # whole frames that belong to no operation
-        self.in_flight: list[tuple[StreamOperation, int, int]] = []  # with step and length
+        self.in_flight: list[tuple[StreamOperation, int, int]] = []  # with move and length
         self._staging = memoryview(bytearray())
         self._start = self._end = 0  # of what is staged
         self._header: Header | None = None  # of the frame being read
@@ -75,9 +75,9 @@ class Channel:
         return parts
 
     def written(self) -> None:
-        for operation, step, length in self.in_flight:
+        for operation, move, length in self.in_flight:
             if not operation.done:
-                operation.progress.advance(step, length)
+                operation.progress.advance(move, length)
                 self._schedule(operation)
         self.in_flight.clear()
 
@@ -88,13 +88,13 @@ class Channel:
         frame = progress.next_frame(self.link, in_order=False)
         if frame is None:
             return None
-        step, total, payload = frame
+        move, total, payload = frame
         call = operation.call if first else b""
         flags = frames.ASKS if first and not progress.eager_limit else 0
-        label = progress.program.labels[step]
+        label = progress.program.labels[move]
         fields = (total, operation.serial, label, len(payload), len(call), Kind.DATA, flags)
         parts += (HEADER.pack(operation.topic, *fields) + call, payload)
-        self.in_flight.append((operation, step, len(payload)))
+        self.in_flight.append((operation, move, len(payload)))
         return len(payload)
 
     # Receiving
@@ -103,8 +103,8 @@ class Channel:
         """Where the next bytes may be read to directly. Say how many with `received_in_place`."""
         if self._claim is None:
             return None
-        operation, step = self._claim
-        place = operation.progress.destination(step, self._left)
+        operation, move = self._claim
+        place = operation.progress.destination(move, self._left)
         if place is None:
             return None
         staged = self._end - self._start
@@ -116,8 +116,8 @@ class Channel:
 
     def received_in_place(self, count: int) -> None:
         assert self._claim is not None
-        operation, step = self._claim
-        operation.progress.advance(step, count)
+        operation, move = self._claim
+        operation.progress.advance(move, count)
         self._schedule(operation)
         self._left -= count
         if not self._left:

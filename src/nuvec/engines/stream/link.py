@@ -237,8 +237,8 @@ class DataLink:
 
     def _written(self) -> None:
         if self._lenders:
-            for operation, step, _ in self.channel.in_flight:
-                if operation.progress.may_overwrite(step):
+            for operation, move, _ in self.channel.in_flight:
+                if operation.progress.may_overwrite(move):
                     self.give_back(operation)
         self.channel.written()
 

@@ -1,4 +1,4 @@
-"""How far one operation has come through its steps. `src/native/core/op.c` is the same in C."""
+"""How far one operation has come through its moves. `src/native/core/op.c` is the same in C."""
 
 from collections import deque
 from typing import Any
@@ -10,7 +10,7 @@ from nuvec.config import thresholds
 from nuvec.engines import kernels
 from nuvec.engines.base import UNLIMITED
 from nuvec.engines.program import Program
-from nuvec.plans.steps import INPUT, NOTE, NOTHING, OUTPUT, SCRATCH, TRANSFERS, WHOLE, Action, At
+from nuvec.plans.moves import INPUT, NOTE, NOTHING, OUTPUT, SCRATCH, TRANSFERS, WHOLE, Action, At
 from nuvec.wire.frames import GRAIN, MAX_PAYLOAD, Header, Kind, ProtocolError
 
 _EMPTY = memoryview(bytearray())
@@ -27,7 +27,7 @@ def _allocate(length: int) -> memoryview:
 
 class Progress:
     def __init__(self, program: Program, note: bytes, eager_limit: int) -> None:
-        count = len(program.steps)
+        count = len(program.moves)
         self.program = program
         self.eager_limit = eager_limit
         self.buffers = [_EMPTY] * program.buffers
@@ -36,13 +36,13 @@ class Progress:
         self.supplied = False
         self.size = 0  # of the input
         self.unfinished = count
-        # By link, how many steps are not fully framed. `unsent` has no entry for a count of 0.
-        self.expected = {link: len(steps) for link, steps in program.receives.items()}
-        self.unsent = {link: len(steps) for link, steps in program.sends.items()}
+        # By link, how many moves are not fully framed. `unsent` has no entry for a count of 0.
+        self.expected = {link: len(moves) for link, moves in program.receives.items()}
+        self.unsent = {link: len(moves) for link, moves in program.sends.items()}
         self.peer_serial = 0
         self.peer_serials: dict[int, int] = {}  # link → the serial of the frames taken from it
         self.bytes_sent: dict[int, int] = {}  # by link; absent until the first frame
-        self._lengths = [step.length for step in program.steps]
+        self._lengths = [move.length for move in program.moves]
         self._framed = [0] * count  # bytes of the frames made, or accepted
         self._all_framed = [False] * count
         self._moved = [0] * count  # bytes written, or in their place
@@ -60,12 +60,12 @@ class Progress:
         self.supplied, self.size = supplied, len(given)
 
     def next_frame(self, link: int, in_order: bool) -> tuple[int, int, memoryview] | None:
-        """The step, its length and the payload of a frame that can go out on `link` now."""
+        """The move, its length and the payload of a frame that can go out on `link` now."""
         if not self.supplied:
             return None
-        steps = self.program.sends[link]
+        moves = self.program.sends[link]
         # The latest first: it forwards what has just arrived, while that is still in cache.
-        for index in steps if in_order else reversed(steps):
+        for index in moves if in_order else reversed(moves):
             if self._all_framed[index]:
                 continue
             frame = self._cut_frame(link, index)
@@ -74,19 +74,19 @@ class Progress:
         return None
 
     def may_overwrite(self, index: int) -> bool:
-        """Whether it may write over what a step has sent, while the peer may still lack that.
+        """Whether it may write over what a move has sent, while the peer may still lack that.
 
-        A receive that follows no step can only be safe because its sender has had those bytes.
+        A receive that follows no move can only be safe because its sender has had those bytes.
         """
         if not self.supplied:
             return False
-        sent = self._view(self.program.steps[index].source, 0, self._framed[index])
-        for other, step in enumerate(self.program.steps):
-            is_free = step.action is Action.RECEIVE and step.follows == NOTHING
+        sent = self._view(self.program.moves[index].source, 0, self._framed[index])
+        for other, move in enumerate(self.program.moves):
+            is_free = move.action is Action.RECEIVE and move.follows == NOTHING
             left = self._lengths[other] - self._moved[other]
-            if step.action is Action.SEND or is_free or left <= 0:
+            if move.action is Action.SEND or is_free or left <= 0:
                 continue
-            if np.may_share_memory(sent, self._view(step.target, self._moved[other], left)):
+            if np.may_share_memory(sent, self._view(move.target, self._moved[other], left)):
                 return True
         return False
 
@@ -99,19 +99,19 @@ class Progress:
         return Header(b"", total, 0, label, length, 0, Kind.DATA, 0)
 
     def accept(self, link: int, header: Header) -> int:
-        """Check a frame against the plan, and return its step."""
+        """Check a frame against the plan, and return its move."""
         label, total, length = header.label, header.total, header.length
-        steps = self.program.receives[link]
-        if label >= len(steps) or self._all_framed[steps[label]]:
-            raise ProtocolError("a frame for no step of the plan")
-        index = steps[label]
-        step = self.program.steps[index]
+        moves = self.program.receives[link]
+        if label >= len(moves) or self._all_framed[moves[label]]:
+            raise ProtocolError("a frame for no move of the plan")
+        index = moves[label]
+        move = self.program.moves[index]
         if self._lengths[index] == WHOLE:
             self._size_target(index, total)
         framed = self._framed[index] + length
         if total != self._lengths[index] or framed > total:
-            raise ProtocolError("a frame that does not fit its step")
-        if step.operand and length % self.program.itemsize:
+            raise ProtocolError("a frame that does not fit its move")
+        if move.operand and length % self.program.itemsize:
             raise ProtocolError("a frame that splits an element")
         self.peer_serial = self.peer_serials[link] = header.serial
         self._framed[index] = framed
@@ -132,17 +132,17 @@ class Progress:
 
     def destination(self, index: int, length: int) -> memoryview | None:
         """Where the next `length` accepted bytes may be received directly, if anywhere."""
-        step = self.program.steps[index]
-        if step.operand or not self._is_turn(index, length):
+        move = self.program.moves[index]
+        if move.operand or not self._is_turn(index, length):
             return None
-        return self._view(step.target, self._moved[index], length)
+        return self._view(move.target, self._moved[index], length)
 
     def advance(self, index: int, length: int) -> None:
         self._moved[index] += length
         if self._moved[index] == self._lengths[index] and not self._finished[index]:
             self._finished[index] = True
             self.unfinished -= 1
-            if self.program.steps[index].action is not Action.LOCAL:
+            if self.program.moves[index].action is not Action.LOCAL:
                 self._transfers -= 1
 
     def work(self) -> bool:
@@ -158,13 +158,13 @@ class Progress:
         return worked
 
     def _reach(self, index: int) -> int:
-        """How many bytes in all a step may have moved by now; -1 if it may not even start."""
-        step = self.program.steps[index]
-        if step.follows == TRANSFERS:
+        """How many bytes in all a move may have moved by now; -1 if it may not even start."""
+        move = self.program.moves[index]
+        if move.follows == TRANSFERS:
             return -1 if self._transfers else UNLIMITED
-        if step.follows == NOTHING or self._finished[step.follows]:
+        if move.follows == NOTHING or self._finished[move.follows]:
             return UNLIMITED
-        return self._moved[step.follows] + step.lead or -1
+        return self._moved[move.follows] + move.lead or -1
 
     def _is_turn(self, index: int, length: int) -> bool:
         in_reach = self._moved[index] + length <= self._reach(index)
@@ -174,7 +174,7 @@ class Progress:
         reach = self._reach(index)
         if reach < 0:
             return None
-        source = self.program.steps[index].source
+        source = self.program.moves[index].source
         assert source is not None
         if self._lengths[index] == WHOLE:
             self._lengths[index] = len(self.buffers[source.buffer])
@@ -214,22 +214,22 @@ class Progress:
 
     def _run_local(self) -> int | None:
         index = self.program.locals[self._next_local]
-        step, reach = self.program.steps[index], self._reach(index)
-        assert step.source is not None
+        move, reach = self.program.moves[index], self._reach(index)
+        assert move.source is not None
         if reach < 0:
             return None
         if self._lengths[index] == WHOLE:
-            self._size_target(index, len(self.buffers[step.source.buffer]))
-        (before, after), moved = WIDTHS[step.conversion], self._moved[index]
+            self._size_target(index, len(self.buffers[move.source.buffer]))
+        (before, after), moved = WIDTHS[move.conversion], self._moved[index]
         length = min(self._lengths[index] - moved, MAX_PAYLOAD)
         if (room := reach // before * after - moved) < length:
             length = room - room % GRAIN
             if length <= 0:
                 return None
-        data = self._view(step.source, moved // after * before, length // after * before)
-        if step.conversion:
-            target = self._view(step.target, moved, length)
-            kernels.convert(step.conversion, target, data, step.weights.divisor)
+        data = self._view(move.source, moved // after * before, length // after * before)
+        if move.conversion:
+            target = self._view(move.target, moved, length)
+            kernels.convert(move.conversion, target, data, move.weights.divisor)
             self.advance(index, length)
         else:
             self._write(index, data)
@@ -237,24 +237,24 @@ class Progress:
         return length
 
     def _size_target(self, index: int, length: int) -> None:
-        step = self.program.steps[index]
-        assert step.target is not None
-        if length == step.expected:
-            self._in_output = step.target.buffer
-            self.buffers[step.target.buffer] = self.buffers[OUTPUT]
+        move = self.program.moves[index]
+        assert move.target is not None
+        if length == move.expected:
+            self._in_output = move.target.buffer
+            self.buffers[move.target.buffer] = self.buffers[OUTPUT]
         else:
-            self.buffers[step.target.buffer] = _allocate(length)
+            self.buffers[move.target.buffer] = _allocate(length)
         self._lengths[index] = length
 
     def _write(self, index: int, data: memoryview) -> None:
         if length := len(data):
             program, start = self.program, self._moved[index]
-            step = program.steps[index]
-            target = self._view(step.target, start, length)
-            if step.operand:
-                operand = self._view(step.operand, start, length)
+            move = program.moves[index]
+            target = self._view(move.target, start, length)
+            if move.operand:
+                operand = self._view(move.operand, start, length)
                 kernels.reduce(
-                    program.reduction, program.element, target, operand, data, step.weights
+                    program.reduction, program.element, target, operand, data, move.weights
                 )
             else:
                 target[:] = data

@@ -13,7 +13,7 @@ from nuvec.engines.stream.operation import StreamOperation
 from nuvec.wire import frames
 from nuvec.wire.frames import TAG_BYTES, Header, ProtocolError
 
-Claim: TypeAlias = tuple[StreamOperation, int]  # the operation and step that take a frame
+Claim: TypeAlias = tuple[StreamOperation, int]  # the operation and move that take a frame
 Emit: TypeAlias = Callable[[EventKind, int, int, bytes], None]
 
 
@@ -103,7 +103,7 @@ class Topics:
             self._forget_if_empty(operation.topic, topic)
 
     def claim(self, link: int, header: Header, call: bytes) -> Claim | None:
-        """Find the step that takes a frame. None means that the frame is unexpected."""
+        """Find the move that takes a frame. None means that the frame is unexpected."""
         topic = self._topics.get(header.topic)
         operation = topic.first if topic else None
         if not operation or not operation.active or not operation.progress.expected.get(link):
@@ -118,10 +118,10 @@ class Topics:
             operation.received_call = call
         elif serial != header.serial:
             return None
-        step = progress.accept(link, header)
+        move = progress.accept(link, header)
         if header.flags & frames.ASKS:
             self._emit(EventKind.ASKED, link, header.serial, call)
-        return operation, step
+        return operation, move
 
     def keep_unexpected(self, link: int, frame: Frame) -> None:
         total = self.unexpected_bytes[link] + frame.weight

@@ -76,13 +76,13 @@ class UnframedChannel(Channel):
         frame = operation.progress.next_frame(self.link, in_order=True)
         if frame is None:
             return None
-        step, _, payload = frame
+        move, _, payload = frame
         if self.link not in operation.progress.unsent:
             self.senders.popleft()
             if self.senders:
                 self._schedule(self.senders[0])
         parts.append(payload)
-        self.in_flight.append((operation, step, len(payload)))
+        self.in_flight.append((operation, move, len(payload)))
         return len(payload)
 
 

@@ -55,7 +55,7 @@ class Receive(Request):
 
 
 class Mailbox:
-    """The receives stand in three queues, in call order. The split keeps each step cheap."""
+    """The receives stand in three queues, in call order. The split keeps each change cheap."""
 
     def __init__(self, outbox: Outbox, topic: bytes, paused: bool) -> None:
         self.topic = topic
@@ -90,7 +90,7 @@ class Mailbox:
             self._messages.append(message)
             self._promote()
             return
-        del self.waiting[first]  # As `_promote` and `match` would, in one step.
+        del self.waiting[first]  # As `_promote` and `match` would, at once.
         self._matched[first], first.arrival = message, message.arrival
         if first.is_watched:
             self._outbox.add(Wake(first))

@@ -1,14 +1,14 @@
 """Who is in the next group of a job that heals.
 
-    IDLE ──ask──▶ WAITING ──a view──▶ FORMING ──formed──▶ ACTIVE ──failed or closed──▶ IDLE
+    IDLE ──ask──▶ WAITING ──a roster──▶ FORMING ──formed──▶ ACTIVE ──failed or closed──▶ IDLE
                      ▲───abandoned───────┘
 
-1. A rank is in one view at a time, and every view is a quorum. So two groups never work at once.
+1. A rank is in one roster at a time, and each is a quorum. So two groups never work at once.
 2. The first rank of the best group among those that wait proposes it, once nobody is to be waited
    for: at the job's start everyone is, and later the survivors of the latest group that can still
    be reached. A rank that has waited for its `form_timeout` ends that wait.
-3. A view names each member's present wait, so a late or repeated proposal finds no taker.
-4. A view is abandoned once a member or a link of it is lost, or a member has gone on to another.
+3. A roster names each member's present wait, so a late or repeated proposal finds no taker.
+4. A roster is abandoned once a member or a link of it is lost, or a member has gone on to another.
 5. While a group works without this rank, it waits for as long as that takes.
 """
 
@@ -21,7 +21,7 @@ import msgspec
 from nuvec.protocol.membership.gossip import Drop, Gossip, Send
 from nuvec.protocol.membership.quorum import Graph, Ranks, is_quorum
 from nuvec.wire.handshake import ID_BYTES
-from nuvec.wire.membership import Phase, Record, Ticket, View
+from nuvec.wire.membership import Phase, Record, Roster, Ticket
 
 # A survivor is left out for want of a link only after this long, which is time for a few dials.
 _LINK_GRACE = 1.0
@@ -69,12 +69,12 @@ class Membership:
         self._begin_turn(Phase.WAITING)
 
     def on_formed(self) -> None:
-        self.gossip.update(phase=Phase.ACTIVE, formed=self.own.view, overdue=False)
+        self.gossip.update(phase=Phase.ACTIVE, formed=self.own.roster, overdue=False)
 
     def on_not_formed(self, now: float, no_cable: Collection[int] = ()) -> None:
         """Only forming can test a cable, so a failed one is tried again at growing intervals."""
-        assert self.own.view is not None
-        if failed := {each.instance for each in self.own.view.tickets if each.rank in no_cable}:
+        assert self.own.roster is not None
+        if failed := {each.instance for each in self.own.roster.tickets if each.rank in no_cable}:
             self.gossip.update(no_cable=self.own.no_cable | failed)
             self._retry_cables_at = now + self._cable_pause
             self._cable_pause = min(2 * self._cable_pause, 20 * self._rules.form_timeout)
@@ -103,7 +103,7 @@ class Membership:
 
     def _begin_turn(self, phase: Phase) -> None:
         self.joining, self._settle_at = (), math.inf
-        self.gossip.update(phase=phase, turn=self.own.turn + 1, view=None, overdue=False)
+        self.gossip.update(phase=phase, turn=self.own.turn + 1, roster=None, overdue=False)
 
     def _graph(self) -> Graph:
         return Graph(self.gossip.records, self.own.rank, mesh=self._rules.mesh)
@@ -116,8 +116,8 @@ class Membership:
         return len(ranks) >= self._rules.min_size and is_quorum(ranks, self._rules.size)
 
     def _newcomers(self, graph: Graph) -> Ranks:
-        assert self.own.view is not None
-        members = set(self.own.view.members)
+        assert self.own.roster is not None
+        members = set(self.own.roster.members)
         waiting = set(self._candidates(graph, Phase.WAITING)) - members
         if not waiting or not members <= graph.records.keys():
             return ()
@@ -128,10 +128,10 @@ class Membership:
 
     def _wait(self, graph: Graph, now: float) -> None:
         own, records = self.own, graph.records.values()
-        views = [record.view for record in records if record.view]
-        for view in views:
-            if _ticket(own) in view.tickets and _is_possible(view, graph):
-                self._form(view, now)
+        rosters = [record.roster for record in records if record.roster]
+        for roster in rosters:
+            if _ticket(own) in roster.tickets and _is_possible(roster, graph):
+                self._form(roster, now)
                 return
         # A `min_size` that a group has formed with is the right one.
         is_right = any(each.formed and each.min_size == own.min_size for each in records)
@@ -139,7 +139,7 @@ class Membership:
             self._refuse(Refusal(dissenter=odd[0]))
             return
         saw_a_group = self._sees_a_group
-        self._sees_a_group = any(own.instance not in _instances(view) for view in views)
+        self._sees_a_group = any(own.instance not in _instances(roster) for roster in rosters)
         if saw_a_group or self._sees_a_group:
             self._deadline = now + self._rules.form_timeout
         self.gossip.update(overdue=now >= self._deadline)
@@ -160,16 +160,16 @@ class Membership:
         elif self._is_time(graph, coming, best, now) and best[0] == self.own.rank:
             members = [graph.records[rank] for rank in best]
             if all(member.phase is Phase.WAITING for member in members):
-                latest = _latest_views(graph)
+                latest = _latest_rosters(graph)
                 seed = self.own.instance + self.own.turn.to_bytes(8)
                 name = hashlib.blake2b(seed, digest_size=ID_BYTES).digest()
                 epoch = latest[0].epoch + 1 if latest else 0
-                self._form(View(name, epoch, tuple(map(_ticket, members))), now)
+                self._form(Roster(name, epoch, tuple(map(_ticket, members))), now)
 
     def _is_time(self, graph: Graph, coming: Ranks, best: Ranks, now: float) -> bool:
         if self.own.overdue or any(graph.records[rank].overdue for rank in coming):
             return True
-        if not (latest := _latest_views(graph)):
+        if not (latest := _latest_rosters(graph)):
             return len(best) == self._rules.size
         instances = set().union(*map(_instances, latest))
         survivors = {rank for rank, each in graph.records.items() if each.instance in instances}
@@ -185,15 +185,15 @@ class Membership:
 
     # Forming
 
-    def _form(self, view: View, now: float) -> None:
+    def _form(self, roster: Roster, now: float) -> None:
         self._abandon_at = now + max(self._rules.timeout, self._rules.form_timeout)
-        self.gossip.update(phase=Phase.FORMING, view=view)
+        self.gossip.update(phase=Phase.FORMING, roster=roster)
 
     def _watch_forming(self, graph: Graph, now: float) -> None:
-        view = self.own.view
-        assert view is not None
-        if not _is_possible(view, graph):
-            has_formed = any(record.formed == view for record in self.gossip.records.values())
+        roster = self.own.roster
+        assert roster is not None
+        if not _is_possible(roster, graph):
+            has_formed = any(record.formed == roster for record in self.gossip.records.values())
             self._abandon_at = min(self._abandon_at, now + _FORMED_GRACE * has_formed)
         if now >= self._abandon_at:
             self._begin_turn(Phase.WAITING)
@@ -203,21 +203,21 @@ def _ticket(record: Record) -> Ticket:
     return Ticket(record.rank, record.instance, record.turn)
 
 
-def _instances(view: View) -> set[bytes]:
-    return {ticket.instance for ticket in view.tickets}
+def _instances(roster: Roster) -> set[bytes]:
+    return {ticket.instance for ticket in roster.tickets}
 
 
-def _latest_views(graph: Graph) -> list[View]:
-    views = [record.formed for record in graph.records.values() if record.formed]
-    epoch = max((view.epoch for view in views), default=0)
-    return [view for view in views if view.epoch == epoch]
+def _latest_rosters(graph: Graph) -> list[Roster]:
+    rosters = [record.formed for record in graph.records.values() if record.formed]
+    epoch = max((roster.epoch for roster in rosters), default=0)
+    return [roster for roster in rosters if roster.epoch == epoch]
 
 
-def _is_possible(view: View, graph: Graph) -> bool:
-    for ticket in view.tickets:
+def _is_possible(roster: Roster, graph: Graph) -> bool:
+    for ticket in roster.tickets:
         record = graph.records.get(ticket.rank)
         if record is None or record.instance != ticket.instance or record.turn > ticket.turn:
             return False
-        if record.turn == ticket.turn and record.view not in (None, view):
+        if record.turn == ticket.turn and record.roster not in (None, roster):
             return False
-    return not graph.missing_link(view.members)
+    return not graph.missing_link(roster.members)

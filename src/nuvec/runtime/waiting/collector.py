@@ -1,4 +1,4 @@
-"""Keeping the garbage collector out of nuvec's own steps.
+"""Keeping the garbage collector out of nuvec's own work.
 
 It can end a dropped call at any line of any thread, in the middle of a change to the protocol's
 state or with an engine's lock held.
@@ -29,10 +29,10 @@ _latest.start = object()
 gc.callbacks += partial(setattr, _latest), partial(setattr, _in_this_thread)
 
 
-def postpones(step: Callable[..., object], *arguments: Any) -> bool:
-    """If the collector is what runs this, have the service loop take the step instead."""
+def postpones(work: Callable[..., object], *arguments: Any) -> bool:
+    """If the collector is what runs this, have the service loop do the work instead."""
     if getattr(_in_this_thread, "start", None) is not _latest.start:
         return False
     if not sys.is_finalizing():
-        service.call_soon(step, *arguments)
+        service.call_soon(work, *arguments)
     return True

@@ -13,9 +13,9 @@ from nuvec.engines.native import NativeEngine
 from nuvec.engines.program import bind
 from nuvec.engines.templates import stretches, template
 from nuvec.plans.all_gather import all_gather
-from nuvec.plans.steps import Place, Plan
+from nuvec.plans.moves import Place, Plan
 from nuvec.protocol.calls.flow_control import WINDOW
-from nuvec.runtime.sequences import NativeSequence
+from nuvec.runtime.strands import Strand
 from nuvec.wire import frames
 
 COLLECTIVES = ("sum", "max", "min", "gather")  # in the order of nv_call_kind
@@ -28,23 +28,23 @@ _LINKING_SECONDS = 2.0
 Links = tuple[int, ...]
 
 
-def open_sequence(scope: Scope) -> NativeSequence:
+def open_strand(scope: Scope) -> Strand:
     """Blocks while links are made. Once per group, which needs the native engine and two ranks."""
     session, communicator = scope.session, scope.communicator
     assert isinstance(session.engine, NativeEngine)
-    sequence = session.engine.open_sequence(
-        frames.sequence_id(communicator.context),
+    strand = session.engine.open_strand(
+        frames.strand_id(communicator.context),
         communicator.rank,
         [(link, communicator.name(rank)) for rank, link in enumerate(communicator.members)],
         (thresholds.EAGER_BYTES, WINDOW, scope.default_timeout),
     )
-    session.add_sequence(communicator, sequence)
+    session.add_strand(communicator, strand)
     for definition in definitions(scope.plans.place, communicator.members):
-        sequence.define(*definition)
+        strand.define(*definition)
     deadline = time.monotonic() + _LINKING_SECONDS
     while session.is_dialling(communicator) and time.monotonic() < deadline:
         time.sleep(0.002)
-    return sequence
+    return strand
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,17 +1,17 @@
 /* A group's calls that native code makes, with no Python: their numbers, their flow control, and
  * how they end. calling.c makes one such call.
  *
- * 1. A sequence has topics of its own, so its calls pair only with those of the same sequence.
+ * 1. A strand has topics of its own, so its calls pair only with those of the same strand.
  * 2. When it ends, it sends each member a farewell with the reason, behind all that it has sent.
  *    A call that still needs that member then fails, with that reason. So what a rank finished
  *    before it left finishes everywhere, and an error spreads even if no rank can run Python.
- * 3. A failed call ends every sequence of its engine. A lazy caller runs the rest of its queue on
+ * 3. A failed call ends every strand of its engine. A lazy caller runs the rest of its queue on
  *    the output that was never written, and no other rank may get the results of that.
  * 4. The messages that a peer has not begun to receive may add up to the window.
  *
  * The engine's lock owns all of this, and these functions expect it to be held. */
-#ifndef NV_SEQUENCE_H
-#define NV_SEQUENCE_H
+#ifndef NV_STRAND_H
+#define NV_STRAND_H
 
 #include "core/template.h"
 
@@ -73,14 +73,14 @@ typedef struct {
 /* Python packs these as plain doubles. */
 typedef struct {
     double eager_bytes, window_bytes, op_timeout;
-} nv_sequence_limits;
+} nv_strand_limits;
 
 typedef struct {
-    nv_caller caller; /* first, so that a pointer to it is one to the sequence */
+    nv_caller caller; /* first, so that a pointer to it is one to the strand */
     nv_engine *engine;
     nv_node in_engine;
     uint8_t tag[NV_TAG_BYTES];
-    nv_sequence_limits limits;
+    nv_strand_limits limits;
     nv_collective collectives[NV_COLLECTIVES][NV_ELEMENTS];
     nv_member *members; /* by rank */
     uint64_t number, serial; /* of the next collective; of the latest operation */
@@ -90,22 +90,22 @@ typedef struct {
     bool has_ended, has_failed_call;
     nv_cause cause;       /* why it has ended */
     atomic_bool is_known; /* Python has seen that the group is unhealthy */
-} nv_sequence;
+} nv_strand;
 
 /* `links` has the engine's link to each rank. NULL if out of memory. */
-nv_sequence *nv_sequence_new(nv_engine *engine, const uint8_t *tag, int rank, int size,
-                             const int *links, nv_sequence_limits limits);
+nv_strand *nv_strand_new(nv_engine *engine, const uint8_t *tag, int rank, int size,
+                             const int *links, nv_strand_limits limits);
 /* No call may be in flight. */
-void nv_sequence_free(nv_sequence *self);
+void nv_strand_free(nv_strand *self);
 
 /* Ends its calls with `cause`, and tells the members `farewell`. Only the first time counts. */
-void nv_sequence_end(nv_sequence *self, const nv_cause *cause, const nv_cause *farewell);
-/* A call has failed: ends every sequence of the engine, and tells Python. */
-void nv_sequence_fail(nv_sequence *self, const nv_cause *cause);
+void nv_strand_end(nv_strand *self, const nv_cause *cause, const nv_cause *farewell);
+/* A call has failed: ends every strand of the engine, and tells Python. */
+void nv_strand_fail(nv_strand *self, const nv_cause *cause);
 
 /* Queues an operation for a collective, or for a message from `sender` to `receiver`. Returns NULL
  * if out of memory. */
-nv_op *nv_sequence_start(nv_sequence *self, const nv_program *program, int sender, int receiver,
+nv_op *nv_strand_start(nv_strand *self, const nv_program *program, int sender, int receiver,
                          nv_buffer call, int64_t eager_limit, const void *input, void *output);
 
 /* Why nothing more will come from a member, or NULL. */
@@ -114,8 +114,8 @@ const nv_cause *nv_member_cause(nv_member *member);
 /* Counts a message of `bytes` against the window. Returns where in the running total it starts. */
 int64_t nv_member_charge(nv_member *member, int64_t bytes);
 /* The eager limit for the message that starts there. `waker` is woken when that may have risen. */
-int64_t nv_member_room(nv_sequence *self, nv_member *member, int64_t start, int waker);
+int64_t nv_member_room(nv_strand *self, nv_member *member, int64_t start, int waker);
 /* This rank has begun to receive a message of `bytes`. Returns false if out of memory. */
-bool nv_member_grant(nv_sequence *self, nv_member *member, int64_t bytes);
+bool nv_member_grant(nv_strand *self, nv_member *member, int64_t bytes);
 
 #endif

@@ -1,4 +1,4 @@
-"""Joins the protocol to the calls that native code makes alone: `src/native/core/sequence.h`."""
+"""Joins the protocol to the calls that native code makes alone: `src/native/core/strand.h`."""
 
 import array
 import struct
@@ -16,7 +16,7 @@ from nuvec.wire.notices import Cause, ErrorName
 _CAUSE = struct.Struct("<ii23sx679sx255sx")  # nv_cause
 
 
-class NativeSequence(Protocol):
+class Strand(Protocol):
     def lend(self) -> int:
         """The address of its `nv_caller`, which stays valid for as long as this object lives."""
 
@@ -33,18 +33,18 @@ class NativeSequence(Protocol):
         """The fields of `NativeCalls`, with the ages as doubles."""
 
 
-class Sequences:
+class Strands:
     """Those of one rank that have not ended. Under the session's lock."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self.were_used = False
-        self._open: dict[Communicator, NativeSequence] = {}
+        self._open: dict[Communicator, Strand] = {}
         self._given_up: dict[Communicator, set[int]] = {}  # the ranks, for each open one
 
-    def add(self, communicator: Communicator, sequence: NativeSequence) -> None:
+    def add(self, communicator: Communicator, strand: Strand) -> None:
         """Begins every link that a send may need, since dialling takes the GIL."""
-        self._open[communicator], self.were_used = sequence, True
+        self._open[communicator], self.were_used = strand, True
         self._given_up[communicator] = set()
         # Once a split has closed, its peers then discard what they still hold of this rank's.
         communicator.life.dropped_tags.update(_tags(communicator.context))
@@ -55,7 +55,7 @@ class Sequences:
 
     def review(self) -> None:
         """Pass on what the protocol has decided since the last time."""
-        for communicator, sequence in list(self._open.items()):
+        for communicator, strand in list(self._open.items()):
             if cause := communicator.life.stopped:
                 del self._given_up[communicator]
                 self._end(communicator, self._open.pop(communicator), cause)
@@ -65,27 +65,27 @@ class Sequences:
                 if rank not in self._given_up[communicator]:
                     self._given_up[communicator].add(rank)
                     is_job = not communicator.context
-                    sequence.give_up_on(rank, _pack(communicator, departures.causes[rank], is_job))
+                    strand.give_up_on(rank, _pack(communicator, departures.causes[rank], is_job))
 
     def look(self) -> dict[bytes, NativeCalls]:
         """By context."""
         return {
             communicator.context: NativeCalls(count, list(array.array("d", ages)), waiting)
-            for communicator, sequence in self._open.items()
-            for count, ages, waiting in [sequence.look()]
+            for communicator, strand in self._open.items()
+            for count, ages, waiting in [strand.look()]
         }
 
     def on_dialled(self, peer: int, problem: Cause | None) -> None:
         if problem is None or peer in self._rank.outbox.linked:
             return
-        for communicator, sequence in self._open.items():
+        for communicator, strand in self._open.items():
             if (rank := communicator.relay.rank_of.get(peer)) is not None:
                 cause = communicator.departures.causes.get(rank)
                 cause = cause or Cause(problem.error, problem.what)
-                sequence.give_up_on(rank, _pack(communicator, cause))
+                strand.give_up_on(rank, _pack(communicator, cause))
 
     def on_call_failed(self, data: bytes, now: float) -> None:
-        """That has ended every sequence, so the whole job fails. Raises `ProtocolError`."""
+        """That has ended every strand, so the whole job fails. Raises `ProtocolError`."""
         root = self._rank.root
         culprit, is_departure, *texts = _CAUSE.unpack(data)
         error, what, advice = (text.partition(b"\0")[0].decode(errors="replace") for text in texts)
@@ -99,19 +99,19 @@ class Sequences:
             launch_report.record(error, self._rank.in_job(cause.ranks), is_split=False)
             launch_report.record_delivery(causes.to_error(cause))
 
-    def _end(self, communicator: Communicator, sequence: NativeSequence, cause: Cause) -> None:
+    def _end(self, communicator: Communicator, strand: Strand, cause: Cause) -> None:
         farewell = _pack(communicator, cause)
         if cause is causes.CLOSED:
             is_job = self._rank.root.life.stopped is causes.CLOSED
             farewell = _pack(
                 communicator, causes.left(communicator.rank, communicator.name), is_job
             )
-        sequence.end(_pack(communicator, cause), farewell)
+        strand.end(_pack(communicator, cause), farewell)
 
 
 def _tags(context: bytes) -> list[bytes]:
-    """That of a sequence's calls, and those of its two kinds of note."""
-    tag = frames.sequence_id(context)
+    """That of a strand's calls, and those of its two kinds of note."""
+    tag = frames.strand_id(context)
     return [tag[:-1] + bytes([tag[-1] ^ kind]) for kind in range(3)]
 
 

@@ -1,12 +1,12 @@
 """What a plan is made of.
 
-A plan is a list of steps, all of which run at once as far as their `follows` allow. The k-th send
+A plan is a list of moves, all of which run at once as far as their `follows` allow. The k-th send
 to a peer pairs with that peer's k-th receive from this rank.
 
 Every collective's plan keeps two rules, which make ranks that disagree find out:
 
 1. It sends to each peer that it uses without first waiting for anything, if only zero bytes.
-2. Something from every rank reaches every rank, directly or through steps that follow each other.
+2. Something from every rank reaches every rank, directly or through moves that follow each other.
 """
 
 import enum
@@ -32,7 +32,7 @@ _EVEN = Weights()
 class Action(enum.IntEnum):
     SEND = 0
     RECEIVE = 1
-    LOCAL = 2  # local steps run one after another
+    LOCAL = 2  # local moves run one after another
 
 
 class At(NamedTuple):
@@ -45,17 +45,17 @@ class At(NamedTuple):
         return At(self.buffer, self.offset + offset)
 
 
-class Step(NamedTuple):
+class Move(NamedTuple):
     action: Action
     length: int
     peer: int = -1
     source: At | None = None  # what is sent or copied
     target: At | None = None  # where the bytes go
     operand: At | None = None  # what they are reduced with on the way
-    follows: int = NOTHING  # a step that this one trails byte for byte
-    lead: int = 0  # how far it may run ahead of that step instead
+    follows: int = NOTHING  # a move that this one trails byte for byte
+    lead: int = 0  # how far it may run ahead of that move instead
     weights: Weights = _EVEN  # for a mean: of the operand, then of the bytes that come
-    conversion: Conversion = Conversion.NONE  # of a local step, whose length is then its target's
+    conversion: Conversion = Conversion.NONE  # of a local move, whose length is then its target's
     expected: int = WHOLE  # a WHOLE target that proves to have this length is OUTPUT instead
 
 
@@ -101,16 +101,16 @@ class Place(NamedTuple):
 
 @dataclass
 class Plan:
-    """Steps, and the bytes of scratch that they need. The methods return the new step's index."""
+    """Moves, and the bytes of scratch that they need. The methods return the new move's index."""
 
-    steps: list[Step] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)
     scratch: int = 0
     note: bytes = b""  # what NOTE must hold, if that is the same for every call
 
     def send(
         self, peer: int, source: At, length: int, follows: int = NOTHING, lead: int = 0
     ) -> int:
-        return self._add(Step(Action.SEND, length, peer, source, follows=follows, lead=lead))
+        return self._add(Move(Action.SEND, length, peer, source, follows=follows, lead=lead))
 
     def receive(
         self,
@@ -122,8 +122,8 @@ class Plan:
         weights: Weights = _EVEN,
         expected: int = WHOLE,
     ) -> int:
-        step = Step(Action.RECEIVE, length, peer, None, target, operand, follows, 0, weights)
-        return self._add(step if expected == WHOLE else step._replace(expected=expected))
+        move = Move(Action.RECEIVE, length, peer, None, target, operand, follows, 0, weights)
+        return self._add(move if expected == WHOLE else move._replace(expected=expected))
 
     def local(
         self,
@@ -134,8 +134,8 @@ class Plan:
         follows: int = NOTHING,
         weights: Weights = _EVEN,
     ) -> int:
-        step = Step(Action.LOCAL, length, -1, source, target, operand, follows, 0, weights)
-        return self._add(step)
+        move = Move(Action.LOCAL, length, -1, source, target, operand, follows, 0, weights)
+        return self._add(move)
 
     def convert(
         self,
@@ -146,9 +146,9 @@ class Plan:
         divisor: int,
         follows: int = NOTHING,
     ) -> int:
-        """It trails the step that it follows element for element."""
-        step = Step(Action.LOCAL, length, -1, source, target, None, follows)
-        return self._add(step._replace(weights=Weights(divisor=divisor), conversion=conversion))
+        """It trails the move that it follows element for element."""
+        move = Move(Action.LOCAL, length, -1, source, target, None, follows)
+        return self._add(move._replace(weights=Weights(divisor=divisor), conversion=conversion))
 
     def reserve(self, length: int) -> At:
         """Set aside `length` bytes of scratch."""
@@ -156,9 +156,9 @@ class Plan:
         self.scratch += length
         return start
 
-    def _add(self, step: Step) -> int:
-        self.steps.append(step)
-        return len(self.steps) - 1
+    def _add(self, move: Move) -> int:
+        self.moves.append(move)
+        return len(self.moves) - 1
 
 
 class Span(NamedTuple):

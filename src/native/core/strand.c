@@ -1,4 +1,4 @@
-#include "core/sequence.h"
+#include "core/strand.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -32,7 +32,7 @@ static bool agrees(nv_buffer call, const uint8_t *other, size_t length) {
 
 /* A topic ends in the sender and the receiver, counted from 1, or for collectives in zeros. Notes
  * have a `kind`, which changes the last byte of the tag. */
-static nv_op *start(nv_sequence *self, const nv_program *program, uint8_t kind, int from, int to,
+static nv_op *start(nv_strand *self, const nv_program *program, uint8_t kind, int from, int to,
                     nv_buffer call, int64_t eager_limit, const void *input, void *output) {
     static uint8_t nothing; /* an empty array may have no address */
     uint8_t topic[NV_TOPIC_BYTES];
@@ -52,21 +52,21 @@ static nv_op *start(nv_sequence *self, const nv_program *program, uint8_t kind, 
     return NULL;
 }
 
-nv_op *nv_sequence_start(nv_sequence *self, const nv_program *program, int sender, int receiver,
+nv_op *nv_strand_start(nv_strand *self, const nv_program *program, int sender, int receiver,
                          nv_buffer call, int64_t eager_limit, const void *input, void *output) {
     return start(self, program, 0, sender, receiver, call, eager_limit, input, output);
 }
 
 /* Notes */
 
-static void drop_note(nv_sequence *self, nv_op **note) {
+static void drop_note(nv_strand *self, nv_op **note) {
     if (*note && !(*note)->done) nv_retire(self->engine, *note);
     if (*note) nv_op_free(*note);
     *note = NULL;
 }
 
 /* Sends `bytes`, or with none, awaits a note. It takes the place of the last one of its kind. */
-static bool post_note(nv_sequence *self, nv_member *member, int kind, const void *bytes,
+static bool post_note(nv_strand *self, nv_member *member, int kind, const void *bytes,
                       size_t length) {
     int rank = self->caller.rank, peer = (int)(member - self->members);
     nv_op **note = bytes ? &member->notes_out[kind] : &member->notes_in[kind];
@@ -85,24 +85,24 @@ static bool read_note(const nv_op *note, void *bytes, size_t length) {
 }
 
 static bool make_note_program(nv_program *program, int action, int link, int links) {
-    nv_step step = {.action = action, .link = link, .source = {NV_INPUT, 0},
+    nv_move move = {.action = action, .link = link, .source = {NV_INPUT, 0},
                     .target = {NV_OUTPUT, 0}, .operand = {-1, 0}, .follows = NV_NOTHING,
                     .weights = {1, 1, 1}, .expected = NV_WHOLE};
-    return !nv_program_init(program, &step, sizeof step, links, NV_SUM, NV_U8);
+    return !nv_program_init(program, &move, sizeof move, links, NV_SUM, NV_U8);
 }
 
 /* Life cycle */
 
-nv_sequence *nv_sequence_new(nv_engine *engine, const uint8_t *tag, int rank, int size,
-                             const int *links, nv_sequence_limits limits) {
-    nv_sequence *self = malloc(sizeof *self);
+nv_strand *nv_strand_new(nv_engine *engine, const uint8_t *tag, int rank, int size,
+                             const int *links, nv_strand_limits limits) {
+    nv_strand *self = malloc(sizeof *self);
     nv_member *members = calloc((size_t)size, sizeof *members);
     if (!self || !members) {
         free(self);
         free(members);
         return NULL;
     }
-    *self = (nv_sequence){.caller = {.rank = rank, .size = size}, .engine = engine,
+    *self = (nv_strand){.caller = {.rank = rank, .size = size}, .engine = engine,
                           .limits = limits, .members = members, .serial = FIRST_SERIAL,
                           .deadline = INFINITY};
     memcpy(self->tag, tag, NV_TAG_BYTES);
@@ -117,14 +117,14 @@ nv_sequence *nv_sequence_new(nv_engine *engine, const uint8_t *tag, int rank, in
                post_note(self, member, NV_CREDIT, NULL, 0);
     }
     if (!made) {
-        nv_sequence_free(self);
+        nv_strand_free(self);
         return NULL;
     }
-    nv_list_append(&engine->sequences, &self->in_engine);
+    nv_list_append(&engine->strands, &self->in_engine);
     return self;
 }
 
-void nv_sequence_free(nv_sequence *self) {
+void nv_strand_free(nv_strand *self) {
     nv_list_remove(&self->in_engine);
     for (nv_member *member = self->members; member < self->members + self->caller.size; member++) {
         for (int kind = 0; kind < NV_NOTE_KINDS; kind++) {
@@ -138,7 +138,7 @@ void nv_sequence_free(nv_sequence *self) {
     free(self);
 }
 
-void nv_sequence_end(nv_sequence *self, const nv_cause *cause, const nv_cause *farewell) {
+void nv_strand_end(nv_strand *self, const nv_cause *cause, const nv_cause *farewell) {
     if (self->has_ended) return;
     self->has_ended = true;
     self->cause = *cause;
@@ -155,12 +155,12 @@ void nv_sequence_end(nv_sequence *self, const nv_cause *cause, const nv_cause *f
             post_note(self, &self->members[peer], NV_FAREWELL, farewell, sizeof *farewell);
 }
 
-void nv_sequence_fail(nv_sequence *self, const nv_cause *cause) {
+void nv_strand_fail(nv_strand *self, const nv_cause *cause) {
     if (self->has_failed_call) return;
     self->has_failed_call = true;
-    nv_list *all = &self->engine->sequences;
+    nv_list *all = &self->engine->strands;
     for (nv_node *node = nv_list_first(all); node; node = nv_list_after(all, node))
-        nv_sequence_end(NV_ITEM(node, nv_sequence, in_engine), cause, cause);
+        nv_strand_end(NV_ITEM(node, nv_strand, in_engine), cause, cause);
     nv_emit(&self->engine->events, NV_EVENT_CALL_FAILED, self->engine->rank, 0, cause,
             sizeof *cause);
 }
@@ -183,7 +183,7 @@ int64_t nv_member_charge(nv_member *member, int64_t bytes) {
     return before;
 }
 
-int64_t nv_member_room(nv_sequence *self, nv_member *member, int64_t start_at, int waker) {
+int64_t nv_member_room(nv_strand *self, nv_member *member, int64_t start_at, int waker) {
     for (int64_t credit; read_note(member->notes_in[NV_CREDIT], &credit, sizeof credit);) {
         /* A receive may be for more than was sent, but then the two calls disagree. */
         member->credit = NV_MAX(member->credit, NV_MIN(credit, NV_UNLIMITED / 2));
@@ -197,7 +197,7 @@ int64_t nv_member_room(nv_sequence *self, nv_member *member, int64_t start_at, i
     return room > 0 ? room : -1;
 }
 
-bool nv_member_grant(nv_sequence *self, nv_member *member, int64_t bytes) {
+bool nv_member_grant(nv_strand *self, nv_member *member, int64_t bytes) {
     member->received += NV_MAX(bytes, LEAST_CHARGE);
     if (member->received - member->credited < (int64_t)self->limits.window_bytes / BATCHES)
         return true;
