@@ -39,7 +39,7 @@ class Simulation:
         reduction=Reduction.SUM,
     ):
         program = bind(plan, range(self.size), reduction, element)
-        return self.executors[rank].start(
+        return self.executors[rank].enqueue(
             program, 0, TOPIC, call, note, thresholds.EAGER_BYTES, (source, target)
         )
 
