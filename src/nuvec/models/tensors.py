@@ -4,6 +4,7 @@ mlx-lm's architectures use the same few names for these parts, so the tables bel
 A parameter of a block that is in none of them is refused.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,6 +51,9 @@ _QUERIES_PER_KEY = ("repeats", "num_key_value_groups")
 _WIDENING = {"gate_proj": 1, "up_proj": 1, "gate_up_proj": 2}
 _PLAIN_PRODUCTS = {"Linear", "QuantizedLinear", "SwitchLinear", "QuantizedSwitchLinear"}
 
+# For more rows than this, sending the logits costs more than reading the whole output head.
+_MOST_SHARED_ROWS = 4
+
 _group: ContextVar[Group] = ContextVar("group")
 
 
@@ -76,6 +80,22 @@ def _norm_over_ranks(norm: Any, part: float, _: Any, x: Any) -> Any:
     return (wide * mx.rsqrt(mean + norm.eps)).astype(x.dtype) * norm.weight
 
 
+def _share_head(head: Any, method: str, run: range, units: int) -> None:
+    """The ranks each compute some of a token's logits. A prompt's stay lazy, and whole."""
+    rows, part = _scaled(run, units, len(head.weight)), copy.copy(head)
+    for key in head.keys() & {"weight", "scales", "biases", "bias"}:
+        part[key] = head[key][rows.start : rows.stop]  # This shares the memory.
+    mx.eval(part.parameters())
+
+    def logits(whole: Callable[[Any], Any], x: Any) -> Any:
+        if x.shape[-2] > 1 or len(x) > _MOST_SHARED_ROWS:
+            return whole(x)
+        mx.eval(own := getattr(part, method)(x))
+        return mx.concatenate(nuvec.wait(_group.get().all_gather_list(own)), axis=-1)
+
+    intercept(head, logits, method)
+
+
 def _scaled(run: range, units: int, length: int, offset: int = 0) -> range:
     return range(offset + run.start * length // units, offset + run.stop * length // units)
 
@@ -94,7 +114,13 @@ class _Block:
         # The most pieces that the output's columns make, with quantization groups kept whole.
         columns = (module[output].get(key) for key in ("weight", "scales"))
         self.pieces = math.gcd(*(array.shape[-1] for array in columns if array is not None))
-        self.units = self.pieces
+        self.units, self.columns = self.pieces, module[output].weight.shape[-1]
+
+    def run_in(self, tensors: Mapping[str, Cut | None]) -> range:
+        """The units that a rank with these tensors has."""
+        cut = tensors[f"{self.path}.{self.output}.weight"]
+        assert cut is not None
+        return _scaled(cut.ranges[0], self.columns, self.units)
 
     def cuts(self, run: range) -> Iterator[tuple[str, Cut | None]]:
         for name, array in self.parameters.items():
@@ -276,10 +302,13 @@ class ByTensor:
         tensors = shares[group.rank].tensors
         hold_only(self._model, arrays)
         for block in self._attentions:
-            name = f"{block.output}.weight"
-            cut = tensors[f"{block.path}.{name}"]
-            assert cut is not None
-            block.shrink(_scaled(cut.ranges[0], block.parameters[name].shape[-1], block.units))
+            block.shrink(block.run_in(tensors))
+        last = self._feed_forwards[-1]
+        for path, module in self._model.named_modules():
+            if path.endswith("lm_head") and type(module) in (nn.Linear, nn.QuantizedLinear):
+                _share_head(module, "__call__", last.run_in(tensors), last.units)
+            elif type(module) in (nn.Embedding, nn.QuantizedEmbedding):
+                _share_head(module, "as_linear", last.run_in(tensors), last.units)
         for module, how in self._sums.values():
             intercept(module, how)
         return _Slice(self._model, group)
