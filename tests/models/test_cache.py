@@ -43,6 +43,22 @@ def test_a_start_does_not_push_out_its_own_pieces(opened):
     assert kept(cache, "abc") == ["a", "b"]
 
 
+def test_jobs_that_load_at_once_keep_to_the_bound(tmp_path):
+    def held():
+        return sum(path.stat().st_size for path in tmp_path.glob("*/*") if path.is_file())
+
+    jobs, piece = [Cache(tmp_path, 10_000) for _ in range(2)], Piece(((0, 100),), bytes(32))
+    for job in jobs:
+        job.make_room(9900, 9900)
+    for number in range(99):
+        for job in jobs:
+            job.keep(key_of(id(job), number), piece, memoryview(bytes(100)))
+            assert held() <= 10_000 * (1 + 2 / 32)
+    for job in jobs:
+        job.close()
+    assert held() == 10_000
+
+
 def test_a_link_in_a_pieces_place_is_not_followed(tmp_path, opened):
     piece = keep(cache := opened(None), "a")
     (path,) = (path for path in tmp_path.glob("*/*") if path.is_file())

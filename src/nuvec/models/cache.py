@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nuvec.files import blocks
-from nuvec.files.errors import trying_to
+from nuvec.files.errors import Fault, trying_to
 from nuvec.files.places import machine
 from nuvec.models.boxes import Box
 
@@ -31,6 +31,8 @@ _PIECE = re.compile(r"([0-9a-f]{32})\.((?:\d+-\d+_)*)\.([0-9a-f]{64})", re.ASCII
 _NOTE = re.compile(r"[0-9a-f]{32}\.note")
 _SCRATCH = re.compile(r"[0-9a-f]{32}\.scratch")
 _LOCKING_SECONDS = 60  # A new scratch folder is locked well within this time.
+# Other jobs may be filling the same room, so the files are counted after each such part of it.
+_UNCHECKED = 1 / 32
 
 
 class Piece(NamedTuple):
@@ -44,6 +46,7 @@ class Cache:
         self._folder, self._bound = path / _FOLDER, bound
         self._opened = time.time_ns()
         self._allowance = 0.0
+        self._unchecked, self._most_unchecked = 0, 0.0  # bytes kept since the last count
         with trying_to("write", os.fsencode(path)):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             status = self._folder.stat()
@@ -58,6 +61,9 @@ class Cache:
         self.identity = f"{machine()} {status.st_dev} {status.st_ino}"
 
     def close(self) -> None:
+        if self._unchecked:
+            with contextlib.suppress(Fault, OSError):
+                self._evict(0)
         shutil.rmtree(self.scratch, ignore_errors=True)
         os.close(self._lock)
 
@@ -88,23 +94,32 @@ class Cache:
         The files that were used longest ago go first. Those that this start has used stay while
         they fit, and then what does not fit is not kept: the next start would need them again.
         """
+        room = self._evict(total)
+        self._allowance = own if total <= room else room * own / (total or 1)
+
+    def _evict(self, wanted: int) -> float:
+        """Gives the room that there is afterwards."""
         files = sorted(self._files(None))
         held = sum(size for _, size, _ in files)
         bound = self._bound
         if bound is None:
             bound = (held + shutil.disk_usage(self._folder).free) / 2
         for used, size, name in files:
-            if held + (total if used < self._opened else 0) <= bound:
+            if held + (wanted if used < self._opened else 0) <= bound:
                 break
             with contextlib.suppress(OSError):
                 (self._folder / name).unlink()
             held -= size
-        self._allowance = own if held + total <= bound else (bound - held) * own / (total or 1)
+        self._unchecked, self._most_unchecked = 0, bound * _UNCHECKED
+        return bound - held
 
     def keep(self, tensor: str, piece: Piece, data: memoryview) -> None:
         if len(data) <= self._allowance:
             self._allowance -= len(data)
             self._write(self._path_of(tensor, piece), data)
+            self._unchecked += len(data)
+            if self._unchecked > self._most_unchecked:
+                self._evict(0)
 
     def note(self, key: str) -> bytes:
         """What `keep_note` was last given for this key, or nothing."""
