@@ -52,12 +52,10 @@ def load(
             together(peers, _import_mlx_lm)
             from nuvec.models.loading import Loading
 
-            loading = Loading(peers, split, weights, dtype, cache, report)
-            assemble, tokenizer = loading.run(name)
+            return Loading(peers, split, weights, dtype, cache, report).run(name, ranks)
     finally:
         if has_bar:
             bar.draw("")
-    return assemble(ranks), tokenizer
 
 
 def _import_mlx_lm() -> None:

@@ -90,10 +90,8 @@ def _run(model: Any, given: Mapping[str, Any], cache: Any, visit: Callable[..., 
 
 def _blank(embedding: Any) -> None:
     """Later ranks need only the shape of what it gives. NaN shows if they use more."""
-    if "scales" in embedding:
-        width, dtype = embedding.scales.shape[1] * embedding.group_size, mx.float32
-    else:
-        width, dtype = embedding.weight.shape[1], embedding.weight.dtype
+    row = embedding(mx.array([0]))  # It is never evaluated.
+    width, dtype = row.shape[-1], row.dtype
     intercept(embedding, lambda _, tokens: mx.full((*tokens.shape, width), mx.nan, dtype))
 
 

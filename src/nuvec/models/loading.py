@@ -13,7 +13,6 @@ import numbers
 import os
 import socket
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ from mlx_lm import utils
 from nuvec.api.group import Group
 from nuvec.errors import MismatchError
 from nuvec.files.peers import Peers
-from nuvec.models import boxes, building, machines, sizes, texts
+from nuvec.models import boxes, building, machines, running, sizes, texts
 from nuvec.models.cache import Cache, key_of
 from nuvec.models.checkpoint import Checkpoint
 from nuvec.models.placement import Machine, Placement, place
@@ -64,8 +63,8 @@ class Loading:
         checked = partial(_checked, peers.view.size, split, weights, dtype, progress)
         self._choices: _Choices = self._agreed("arguments", together(peers, checked, _Choices))
 
-    def run(self, name: Any) -> tuple[Callable[[Group], Any], Any]:
-        """Gives what makes the model on a group, and the tokenizer."""
+    def run(self, name: Any, group: Group) -> tuple[Any, Any]:
+        """Gives the model, which will run on `group`, and the tokenizer."""
         peers = self._peers
         with contextlib.ExitStack() as stack:
             together(peers, partial(self._open_folders, stack))
@@ -76,7 +75,9 @@ class Loading:
             self._agreed("placement", together(peers, partial(self._place, measured), str))
             together(peers, self._load_tokenizer)
             parts = self._share_tensors()
-        return partial(self._assemble, parts), self._tokenizer
+        offers = together(peers, partial(self._assemble, parts, group), running.Offer)
+        self._model.agree(offers)
+        return self._model, self._tokenizer
 
     def _agreed(self, subject: str, values: list[Any]) -> Any:
         if any(value != values[0] for value in values):
@@ -140,7 +141,7 @@ class Loading:
         splits = _SPLITS if split == "auto" else (split,)
         if len(measured) == 1:
             splits = _SPLITS[:1]
-        model_sizes = sizes.of(self._held, self._config, len(self._model.layers))
+        model_sizes = sizes.of(self._held, self._config, self._model)
         self._placement: Placement
         self._placement, self._shares = place(splits, self._divide, model_sizes, measured, weights)
         cuts = [sorted(share.tensors.items()) for share in self._shares]
@@ -169,14 +170,14 @@ class Loading:
         cache, source = (self._cache, None) if self._rank else (None, own)
         return Sending(self._peers, cache, headers, needs, source, own)
 
-    def _assemble(self, parts: building.Parts, group: Group) -> Any:
+    def _assemble(self, parts: building.Parts, group: Group) -> running.Offer:
         division = self._divide(self._placement.split)
-        model = division.assemble(self._shares, parts.arrays(), group)
+        self._model = division.assemble(self._shares, parts.arrays(), group)
         # Set as usual, a module would take a dict for some of its parameters.
-        vars(model).update(placement=self._placement, config=self._config)
+        vars(self._model).update(placement=self._placement, config=self._config)
         utils.maybe_set_recommended_wired_limit()
         mx.clear_cache()
-        return model
+        return running.offer()
 
 
 def _checked(size: int, split: Any, weights: Any, dtype: Any, progress: Any) -> _Choices:

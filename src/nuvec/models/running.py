@@ -6,7 +6,7 @@ import secrets
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -49,6 +49,18 @@ def hold_only(model: Any, arrays: Mapping[str, Any]) -> None:
     model.load_weights(list(arrays.items()), strict=False)
 
 
+class Offer(NamedTuple):
+    """What a rank tells the others before a model runs."""
+
+    arithmetic: str
+    seed: int
+    name: str
+
+
+def offer() -> Offer:
+    return Offer(_arithmetic(), mx.random.randint(0, 2**31 - 1).item(), secrets.token_hex(8))
+
+
 class SplitModel(nn.Module):  # type: ignore[misc]
     """This rank's share of an mlx-lm model. Every rank calls it with the same tokens."""
 
@@ -58,17 +70,17 @@ class SplitModel(nn.Module):  # type: ignore[misc]
         self._group = group
         if hasattr(model, "make_cache"):  # Without it, mlx-lm makes one that heeds `max_kv_size`.
             self.make_cache = self._make_cache
-        mine = (_arithmetic(), mx.random.randint(0, 2**31 - 1).item(), secrets.token_hex(8))
-        everyone = nuvec.wait(group.all_gather_object(mine))
-        self._ranks_round_alike = len({arithmetic for arithmetic, _, _ in everyone}) == 1
-        _, seed, name = everyone[0]
-        self._tag = f"model {name}"
-        if group.size > 1:
-            mx.random.seed(seed)  # Samplers must draw the same token on every rank.
         if name_of(model) == "gemma2":
             for layer in model.layers:
                 intercept(layer.self_attn, partial(_with_grouped_mask, layer.self_attn))
         self.eval()
+
+    def agree(self, offers: list[Offer]) -> None:
+        """Takes every rank's `offer()`. That must come before the first call."""
+        self._ranks_round_alike = len({each.arithmetic for each in offers}) == 1
+        self._tag = f"model {offers[0].name}"
+        if len(offers) > 1:
+            mx.random.seed(offers[0].seed)  # Samplers must draw the same token on every rank.
 
     @property
     def layers(self) -> Any:
@@ -89,6 +101,8 @@ class SplitModel(nn.Module):  # type: ignore[misc]
             given["input_embeddings"] = input_embeddings
         if self._group.size == 1:
             return call_model(self.model, given, cache)
+        if self.training:  # Gradients would silently stop at the first exchange.
+            raise ValueError("a split model is for inference only. Do not call train() on it")
         length = length_of(given)
         with self._calls() as group:
             checksums = group.all_gather(_checksum(given))

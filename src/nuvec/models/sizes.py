@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx_lm.models.cache import CacheList, make_prompt_cache
 
 from nuvec.models.placement import Sizes
 from nuvec.models.sending import Header
@@ -25,14 +26,19 @@ def is_in_layer(name: str) -> bool:
     return any(part.isdigit() for part in name.split("."))
 
 
-def of(headers: dict[str, Header], config: dict[str, Any], layers: int) -> Sizes:
+def of(headers: dict[str, Header], config: dict[str, Any], model: Any) -> Sizes:
     """The cache is counted as if every layer attended to every token, to be on the safe side."""
     width = _width(config)
     heads = _setting(config, "num_attention_heads", "n_head", "n_heads", "num_heads") or 1
     head_size = _setting(config, "head_dim") or width // heads
-    values = 2 * head_size * (_setting(config, "num_key_value_heads", "n_kv_heads") or heads)
+    kv_heads = _setting(config, "num_key_value_heads", "n_kv_heads", "num_kv_heads") or heads
+    values = 2 * head_size * kv_heads
     if latent := _setting(config, "kv_lora_rank"):
-        values = latent + _setting(config, "qk_rope_head_dim")
+        rotated = _setting(config, "qk_rope_head_dim")
+        values = latent + rotated
+        if any(".kv_b_proj." in name for name in headers):  # These expand it, and cache that.
+            plain = _setting(config, "qk_nope_head_dim")
+            values = heads * (plain + rotated + (_setting(config, "v_head_dim") or width // heads))
     chosen_experts = _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk")
     parts_read = {
         name: min(1, chosen_experts / each.shape[0]) if chosen_experts and each.shape[2:] else 1
@@ -50,7 +56,16 @@ def of(headers: dict[str, Header], config: dict[str, Any], layers: int) -> Sizes
         return held, int(read)
 
     context = _setting(config, "max_position_embeddings", "n_positions") or 1 << 20
+    layers = max(len(model.layers), _attentions(make_prompt_cache(model)))
     return Sizes(bytes_of, layers * values * _dtype(headers).size, context)
+
+
+def _attentions(caches: Any) -> int:
+    """A layer may attend twice, or be run twice."""
+    return sum(
+        _attentions(each.caches) if isinstance(each, CacheList) else hasattr(each, "keys")
+        for each in caches
+    )
 
 
 def probe(headers: dict[str, Header], config: dict[str, Any]) -> Probe:

@@ -34,7 +34,7 @@ class Division:
         return [Share(tensors, range(len(self._model.layers)), 1.0, "the whole model")]
 
     def assemble(self, shares: Sequence[Share], arrays: Mapping[str, Any], group: Group) -> Any:
-        """Turns the model into this rank's share, which has `arrays`. Every rank must call it."""
+        """Turns the model into this rank's share, which has `arrays`."""
         if group.size > 1 and self._split:
             return self._split.assemble(shares, arrays, group)
         hold_only(self._model, arrays)

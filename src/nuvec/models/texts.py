@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from mlx_lm import utils
 from numpy.typing import NDArray
+from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from nuvec.models.boxes import Box
 
@@ -28,14 +29,16 @@ PATTERNS = [
     *_TOKENIZER_SETTINGS,
     *_VOCABULARIES,
 ]
-# Settings that name a module to import or a class to call. transformers takes any of its classes
-# for a tokenizer's, and those that find another would offer to fetch and run a repository's code.
+# Settings that name a module to import or a class to call.
 _NAMES = {
     "model_type": r"[\w-]+",
     "chat_template_type": r"\w+",
     "tool_parser_type": r"\w+",
-    "tokenizer_class": r"(?!Auto|Rag)\w*Tokenizer(Fast)?|(Tokenizers|Python|MistralCommon)Backend",
+    "tokenizer_class": r"\w*(Tokenizer(Fast)?|Backend)",
 }
+# transformers takes any of its classes for a tokenizer's. Those with none of these bases may start
+# a program, or find another class and offer to run a repository's code.
+_TOKENIZER_BASES = {"TokenizersBackend", "SentencePieceBackend", "MistralCommonBackend"}
 # A tokenizer would open what these name. Real models have paths of their makers' machines there.
 _PATHS = re.compile(r"\w*_(files?|path|dir)|init_inputs|vocab|merges")
 
@@ -94,9 +97,19 @@ def _checked_names(name: str, data: bytes) -> dict[str, Any]:
     settings: dict[str, Any] = json.loads(data)
     for key, pattern in _NAMES.items():
         value = settings.get(key)
-        if value and not (isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII)):
+        is_plain = isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII)
+        if value and not (is_plain and (key != "tokenizer_class" or _only_reads_words(value))):
             raise ValueError(f"{name} has {key}={value!r}, which is not allowed")
     return settings
+
+
+def _only_reads_words(tokenizer: str) -> bool:
+    """For a name that it does not know, transformers takes `TokenizersBackend`."""
+    plain = tokenizer.removesuffix("Fast")
+    if plain in ("PreTrainedTokenizer", "PythonBackend"):  # These too stand for that one.
+        return True
+    kinds = filter(None, map(tokenizer_class_from_name, (plain, f"{plain}Fast")))
+    return all(_TOKENIZER_BASES & {base.__name__ for base in kind.__mro__} for kind in kinds)
 
 
 def _check_config(config: dict[str, Any]) -> None:

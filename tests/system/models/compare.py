@@ -15,7 +15,7 @@ from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_p
 
 import nuvec
 from nuvec import testing
-from nuvec.models import layers
+from nuvec.models import layers, running
 from nuvec.models.splits import divide
 from tests.system.models import tiny
 
@@ -43,7 +43,9 @@ def split_up(whole, split, group, weights=None):
         name: cut.take(parameters[name]) if cut else parameters[name]
         for name, cut in shares[group.rank].tensors.items()
     }
-    return division.assemble(shares, arrays, group)
+    model = division.assemble(shares, arrays, group)
+    model.agree(nuvec.wait(group.all_gather_object(running.offer(), type=running.Offer)))
+    return model
 
 
 def _in_chunks(model):

@@ -79,6 +79,8 @@ OWN = {
     },
     "gemma4_text": _SHARED_KEYS,
     "glm_moe_dsa": {"rope_parameters": _THETA},
+    "gpt2": {"num_key_value_heads": 6},
+    "gpt_neox": {"num_key_value_heads": 6},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "hunyuan": {
         "num_hidden_layers": 6,

@@ -14,7 +14,7 @@ import pytest
 
 import nuvec
 from nuvec.files import FileError
-from nuvec.models import checkpoint, loading, machines, sending
+from nuvec.models import checkpoint, loading, machines, sending, splits
 from tests.system.models.folders import edit, logits_of, on_each, save, unsplit
 
 
@@ -299,6 +299,8 @@ SETTINGS = [
     ("config.json", {"model_type": "llama.os"}, "not allowed"),
     ("config.json", {"tokenizer_class": "AutoModel"}, "not allowed"),
     ("tokenizer_config.json", OWN_TOKENIZER | {"tokenizer_class": "AutoTokenizer"}, "not allowed"),
+    ("tokenizer_config.json", {"tokenizer_class": "RagTokenizer"}, "not allowed"),
+    ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizerFast"}, "not allowed"),
     ("tokenizer_config.json", {"chat_template_type": "../own"}, "not allowed"),
     ("tokenizer_config.json", {"tool_parser_type": "json_tools.json"}, "not allowed"),
 ]
@@ -355,6 +357,18 @@ async def test_wrong_arguments_are_the_same_error_on_every_rank(
     assert [type(error) for error in errors] == [nuvec.MismatchError] * 2
     errors = on_each(groups, lambda group: load_on(group, folder, weights=[1, 1 - group.rank]))
     assert all(str(error).startswith("on rank 1: weights=[1, 0]") for error in errors)
+
+
+async def test_a_failure_in_the_last_step_is_the_same_error_on_every_rank(
+    nuvec_groups, folder, refusal, monkeypatch
+):
+    def assemble(self, shares, arrays, group, real=splits.Division.assemble):
+        if group.rank == 1:
+            raise MemoryError("no room")
+        return real(self, shares, arrays, group)
+
+    monkeypatch.setattr(splits.Division, "assemble", assemble)
+    assert refusal(await nuvec_groups(3), folder, MemoryError) == "on rank 1: no room"
 
 
 async def test_a_missing_extra_is_named(nuvec_groups, folder, refusal, monkeypatch):

@@ -7,7 +7,12 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx_lm.generate import generate_step, speculative_generate_step
-from mlx_lm.models.cache import BatchKVCache, load_prompt_cache, make_prompt_cache, save_prompt_cache
+from mlx_lm.models.cache import (
+    BatchKVCache,
+    load_prompt_cache,
+    make_prompt_cache,
+    save_prompt_cache,
+)
 from mlx_lm.sample_utils import make_sampler
 
 import nuvec
@@ -67,6 +72,21 @@ def _fails_once(failures, call, *args, **kwargs):
     return call(*args, **kwargs)
 
 
+def _read_in_step(group, model):
+    """Rank r stays in its chunk 2 - r until every rank has come to its own."""
+    chunks = []
+
+    def wait_for_all(call, x):
+        if len(chunks) == group.size - 1 - group.rank:
+            nuvec.wait(group.barrier(timeout=60))
+        chunks.append(x.shape[1])
+        return call(x)
+
+    running.intercept(model.model.layers[model._own[-1]].mlp, wait_for_all)
+    model(mx.array([PROMPT]))
+    return chunks
+
+
 def _observe(group):
     layers.SHORTEST_CHUNK = 4
     build = partial(tiny.build, "qwen3", head_dim=32)
@@ -84,8 +104,11 @@ def _observe(group):
         for layer in model.model.layers:
             running.intercept(layer.mlp, partial(_fails_once, failures))
         seen[split, "failure"] = _raised(_generate, model)
+        seen[split, "training"] = _raised(_generate, model.train())
+        model.eval()
         seen[split, "afterwards"] = _generate(model), _generate(build())
 
+    seen["overlap"] = _read_in_step(group, split_up(build(), "layers", group))
     running._arithmetic = lambda: str(group.rank)
     for split in SPLITS:
         model = split_up(build(), split, group)
@@ -127,6 +150,9 @@ class TestEitherSplit:
         for found, expected in seen[split, "afterwards"]:
             assert found == expected
 
+    def test_training_is_refused(self, seen, split):
+        assert all("for inference only" in error for error in seen[split, "training"])
+
     def test_a_killed_rank_is_named(self, split):
         first, _, third = on_ranks(3, _lose_a_rank, split)
         for error in (first, third):
@@ -153,6 +179,10 @@ class TestEitherSplit:
                 await service.call(1)
             assert await service.call(None) == [_generate(tiny.build("mixtral"))]
         assert sorted(loads) == [0, 1]
+
+
+def test_all_stages_work_on_a_prompt_at_once(seen):
+    assert seen["overlap"] == [[4] * 5] * 3
 
 
 def _lose_a_rank(group, split):
@@ -208,7 +238,9 @@ def test_heads_follow_the_weights(heads, keys, weights, expected):
 
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_later_ranks_hold_the_embedding_only_if_it_is_the_head(is_tied):
-    first, second = divide(tiny.build("llama", tie_word_embeddings=is_tied), "layers").shares([3, 1])
+    first, second = divide(tiny.build("llama", tie_word_embeddings=is_tied), "layers").shares(
+        [3, 1]
+    )
     assert (first.layers, second.layers) == (range(3), range(3, 4))
     assert "model.embed_tokens.weight" in first.tensors
     assert ("model.embed_tokens.weight" in second.tensors) == is_tied
