@@ -269,6 +269,7 @@ def _place_of(group: Group) -> tuple[int, int]:
 
 
 def _check_parameters(weight: object, bias: object) -> None:
+    _check_on_host("the weight", weight)
     dtype, shape, kind = arrays.like(weight)
     if len(shape) != 2:
         raise ValueError(f"the weight must be shaped (out, in), not {shape}")
@@ -284,6 +285,11 @@ def _check_parameters(weight: object, bias: object) -> None:
         raise TypeError(
             f"the bias is {bias_kind.name} {bias_dtype}, but the weight is {kind.name} {dtype}"
         )
+
+
+def _check_on_host(name: str, x: object) -> None:
+    if arrays.is_on_device(x):
+        raise TypeError(f"{name} is on a device, but sharding takes only arrays on the host")
 
 
 def _at_least(least: int, name: str, value: object) -> int:
@@ -316,6 +322,7 @@ def _share(
     unit: int | None,
     weights: Sequence[float] | None,
 ) -> Any:
+    _check_on_host(name, x)
     _, shape, kind = arrays.like(x)
     axis, segments = integer("axis", axis), _at_least(1, "segments", segments)
     if not -len(shape) <= axis < len(shape):

@@ -77,6 +77,7 @@ def test_a_variable_that_the_caller_overrode_is_not_read(env):
         shared_memory=True,
         extra_links=True,
         insecure=False,
+        pieces=False,
     )
     assert resolve_options(options) == options
 

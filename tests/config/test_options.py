@@ -37,6 +37,7 @@ def test_options_have_defaults_and_are_frozen_and_keyword_only():
         True,
         True,
         False,
+        False,
     )
     with pytest.raises(dataclasses.FrozenInstanceError):
         options.timeout = 1

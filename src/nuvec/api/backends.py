@@ -182,6 +182,7 @@ def _check_fits(asked: Options | None, have: Options, engine: str) -> None:
         "min_size": asked.min_size != have.min_size,
         "shared_memory": asked.shared_memory != have.shared_memory,
         "extra_links": asked.extra_links != have.extra_links,
+        "pieces": asked.pieces != have.pieces,
         "wire": asked.wire != have.wire,
         "engine": "auto" not in (asked.engine, engine) and asked.engine != engine,
     }

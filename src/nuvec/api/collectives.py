@@ -7,10 +7,12 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from nuvec import arrays
-from nuvec.api import results
+from nuvec.api import pieces, results
 from nuvec.api.plan_cache import ArrayPlan, Describe, Shape, checked_size
 from nuvec.api.scope import Scope
+from nuvec.api.staging import staged
 from nuvec.arrays import NUMPY, Input, Kind
+from nuvec.arrays.devices import OnDevice
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import native
 from nuvec.engines.base import Operation
@@ -22,7 +24,7 @@ from nuvec.wire import calls
 
 _ndarray = np.ndarray
 T = TypeVar("T")
-ArrayT = TypeVar("ArrayT")  # a NumPy array, a PyTorch CPU tensor or an MLX array
+ArrayT = TypeVar("ArrayT")  # an array of NumPy, PyTorch, MLX, CuPy or JAX
 Started: TypeAlias = Coroutine[Any, Any, T]
 
 
@@ -30,12 +32,17 @@ def begin(
     scope: Scope, tag: object, timeout: object, prepare: Callable[..., Transfer], *given: object
 ) -> Waitable[Any]:
     """Start the collective that `prepare(scope, *given)` makes."""
-    return scope.enqueue(prepared(scope, tag, prepare, *given), tag, timeout)
+    try:
+        return scope.enqueue(prepared(scope, tag, prepare, *given), tag, timeout)
+    except OnDevice:
+        return staged(begin, scope, tag, timeout, prepare, *given)
 
 
 def prepared(scope: Scope, tag: object, prepare: Callable[..., T], *given: object) -> T:
     try:
         return prepare(scope, *given)
+    except OnDevice:
+        raise
     except Exception:
         scope.skip(tag)
         raise
@@ -67,9 +74,15 @@ def same_shaped(
     """Start a collective in which every rank has the same dtype and shape."""
     try:  # `begin`, written out: passing `*given` on twice costs a tenth of a small sum.
         transfer = prepare_same_shaped(scope, describe, x, out)
+    except OnDevice:
+        if pipeline := prepared(scope, tag, pieces.prepare_from_device, describe, x, out):
+            return pipeline.start(scope, tag, timeout)
+        return staged(same_shaped, scope, tag, timeout, describe, x, out)
     except Exception:
         scope.skip(tag)
         raise
+    if scope.pieces:
+        return pieces.start_from_host(scope, tag, timeout, describe, transfer)
     return scope.enqueue(transfer, tag, timeout)
 
 
@@ -117,6 +130,8 @@ def equal_share(name: str, shape: Shape, size: int) -> int:
 def kind_like(like: object) -> Kind:
     try:
         return NUMPY if like is None else arrays.like(like)[2]
+    except OnDevice:
+        raise
     except TypeError as error:
         raise TypeError(f"like= must be an array of the kind to return: {error}") from None
 

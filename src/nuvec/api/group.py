@@ -166,7 +166,7 @@ class Group(Reductions, Gathers, Scatters, Broadcast, Objects):
         self, x: ArrayT, src: int, *, tag: Tag | None = None, timeout: float | None = None
     ) -> Started[ArrayT]:
         """As `recv`, for a new array with the dtype, shape and library of `x`."""
-        return Call(messages.recv(self._scope, arrays.like(x), src, tag, timeout))
+        return Call(messages.recv_like(self._scope, x, src, tag, timeout))
 
     def recv_into(
         self, out: ArrayT, src: int, *, tag: Tag | None = None, timeout: float | None = None

@@ -6,6 +6,8 @@ Not for users: any release may change it.
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from nuvec.api.activity import (
     NATIVE,
     Activity,
@@ -59,7 +61,7 @@ __all__ = [  # noqa: RUF022
     "JobEnded", "forming_with", "has_native_calls", "has_served", "healing_of", "heals",
     "hurry_closing", "is_ending", "leave_out_of_stats", "options_of", "start_closing",
     # For adapters: standing in for another library's groups and handles
-    "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "init_at",
+    "Waker", "allow_overlap", "block_for", "ctrl_c", "give_up", "in_pieces", "init_at",
     "on_service_loop", "waitable_of",
     # For adapters: calls from native code
     "Strand", "is_same", "is_stopped", "leave", "strand_for", "untagged",
@@ -173,6 +175,11 @@ async def init_at(store: Store, options: Options, members: Sequence[int] = ()) -
 def allow_overlap(group: Group) -> None:
     """Let any thread start an untagged collective while another's is in flight. Call it first."""
     scope_of(group).communicator.guard.is_off = True
+
+
+def in_pieces(group: Group) -> Group:
+    """The group as if it had `Options.pieces`. Every rank must use it so."""
+    return Group(msgspec.structs.replace(scope_of(group), pieces=True))
 
 
 def untagged(view: Group) -> Group:

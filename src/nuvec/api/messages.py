@@ -8,7 +8,9 @@ from nuvec import arrays
 from nuvec.api import arguments, objects, results
 from nuvec.api.collectives import described, kind_like
 from nuvec.api.scope import Scope
+from nuvec.api.staging import staged
 from nuvec.arrays import Kind
+from nuvec.arrays.devices import OnDevice
 from nuvec.arrays.dtypes import DType
 from nuvec.protocol.calls.matching import ANYTHING
 from nuvec.runtime.operations import Reception, RefusingReception, Source, Transfer
@@ -21,7 +23,10 @@ _OBJECT = calls.OBJECT.encode()
 
 
 def send(scope: Scope, x: object, dst: object, tag: object, timeout: object) -> Waitable[None]:
-    source, _, _, size, description = described(x)
+    try:
+        source, _, _, size, description = described(x)
+    except OnDevice:
+        return staged(send, scope, x, dst, tag, timeout)
     return _send(scope, "send", source, size, description, dst, tag, timeout)
 
 
@@ -43,17 +48,32 @@ def recv(
     return _receive_array(scope, src, calls.describe(dtype, shape), kind, tag, timeout)
 
 
+def recv_like(scope: Scope, x: object, src: object, tag: object, timeout: object) -> Waitable[Any]:
+    try:
+        dtype, shape, kind = arrays.like(x)
+    except OnDevice:
+        return staged(recv_like, scope, x, src, tag, timeout)
+    return _receive_array(scope, src, calls.describe(dtype, shape), kind, tag, timeout)
+
+
 def recv_array(
     scope: Scope, src: object, like: object, tag: object, timeout: object
 ) -> Waitable[Any]:
-    return _receive_array(scope, src, None, kind_like(like), tag, timeout)
+    try:
+        kind = kind_like(like)
+    except OnDevice:
+        return staged(recv_array, scope, src, like, tag, timeout)
+    return _receive_array(scope, src, None, kind, tag, timeout)
 
 
 def recv_into(
     scope: Scope, out: object, src: object, tag: object, timeout: object
 ) -> Waitable[Any]:
     """The message is copied into `out` once it is whole, so a cancel can leave it to the next."""
-    dtype, shape, _ = arrays.like(out)
+    try:
+        dtype, shape, _ = arrays.like(out)
+    except OnDevice:
+        return staged(recv_into, scope, out, src, tag, timeout)
     alias = arrays.take_out(out, dtype, shape)
     peer, expected = arguments.rank(scope, "src", src), calls.describe(dtype, shape)
     read = partial(results.array, scope, peer)
@@ -64,7 +84,10 @@ def recv_into(
 
 
 def recv_any(scope: Scope, like: object, tag: object, timeout: object) -> Waitable[Any]:
-    kind, group = kind_like(like), scope.communicator
+    try:
+        kind, group = kind_like(like), scope.communicator
+    except OnDevice:
+        return staged(recv_any, scope, like, tag, timeout)
     plans = {peer: scope.plans.for_receive("recv_any", peer, None) for peer in range(group.size)}
 
     def make_receives() -> list[Reception]:

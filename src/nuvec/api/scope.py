@@ -40,6 +40,7 @@ class Scope(msgspec.Struct, frozen=True):
     plans: PlanCache
     services: Services
     default_timeout: float
+    pieces: bool  # see `pieces.py`
     tag: Tag | None = None
     block: Block | None = None
 
@@ -47,11 +48,14 @@ class Scope(msgspec.Struct, frozen=True):
     def of(cls, session: Session, plans: PlanCache) -> Self:
         """The whole job."""
         root, timeout = session.rank.root, float(session.options.op_timeout or math.inf)
-        return cls(session, root, Queue(session, root), plans, Services(), timeout)
+        pieces = session.options.pieces and root.has_headers
+        return cls(session, root, Queue(session, root), plans, Services(), timeout, pieces)
 
     def for_child(self, child: Communicator) -> Self:
         queue, plans = Queue(self.session, child), self.plans.for_members(child.rank, child.members)
-        return type(self)(self.session, child, queue, plans, self.services, self.default_timeout)
+        return msgspec.structs.replace(
+            self, communicator=child, queue=queue, plans=plans, tag=None, block=None
+        )
 
     def in_block(self, tag: Tag | None, block: Block | None) -> Self:
         return msgspec.structs.replace(self, tag=tag, block=block)

@@ -20,7 +20,9 @@ from nuvec.api import results
 from nuvec.api.collectives import prepared
 from nuvec.api.plan_cache import Collective, checked_size
 from nuvec.api.scope import Scope
+from nuvec.api.staging import staged
 from nuvec.arrays import NUMPY, Input, layout, packing
+from nuvec.arrays.devices import OnDevice
 from nuvec.arrays.dtypes import NDArray
 from nuvec.arrays.layout import Layout, Part
 from nuvec.arrays.leaves import Leaves, take_out
@@ -49,7 +51,10 @@ def begin(
     *given: object,
 ) -> Waitable[Any]:
     """Start the call that `prepare(scope, *given)` makes."""
-    call = prepared(scope, tag, prepare, *given)
+    try:
+        call = prepared(scope, tag, prepare, *given)
+    except OnDevice:
+        return staged(begin, scope, tag, timeout, prepare, *given)
     if isinstance(call, Transfer):
         return scope.enqueue(call, tag, timeout)
     return scope.enqueue(call.transfers[0], tag, timeout, call.start_rest)

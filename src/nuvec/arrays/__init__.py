@@ -1,7 +1,7 @@
-"""Arrays of NumPy, PyTorch and MLX in; plain NumPy arrays out, and back again.
+"""Arrays of NumPy, PyTorch, MLX, CuPy and JAX in; plain NumPy arrays out, and back again.
 
-Whoever holds an array of PyTorch's or MLX's has imported that library already. So only `kind_named`
-imports one, for an array that a peer has sent.
+Whoever holds an array has imported its library already. So only `kind_named` imports one,
+for an array that a peer has sent.
 
 An *alias* is a NumPy array over the memory of another array, from whichever library.
 
@@ -11,6 +11,7 @@ trees.py, leaves.py               a tree's containers; its arrays, checked as an
 layout.py, overlap.py             where each leaf travels; which leaves share memory
 outlines.py                       where two trees differ
 packing.py                        many arrays into one buffer
+devices.py                        arrays on a GPU, for torch_devices.py and cupy_arrays.py
 """
 
 import functools
@@ -22,7 +23,16 @@ from typing import Any
 
 import numpy as np
 
-from nuvec.arrays import dtypes, mlx_arrays, torch_tensors
+from nuvec.arrays import (
+    cupy_arrays,
+    devices,
+    dtypes,
+    jax_arrays,
+    mlx_arrays,
+    torch_devices,
+    torch_tensors,
+)
+from nuvec.arrays.devices import Device
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import NUMPY, Input, Kind, from_numpy, native
 
@@ -31,8 +41,10 @@ __all__ = [
     "Input",
     "Kind",
     "alias_of",
+    "device_of",
     "dtype_of",
     "is_array",
+    "is_on_device",
     "kind_named",
     "like",
     "take",
@@ -51,6 +63,8 @@ def take(x: Any) -> Input:
     library = _library_of(type(x))
     if library is np:
         return from_numpy(x if type(x) is np.ndarray else _plain(x), NUMPY)
+    if device := device_of(x):
+        return devices.staging().take(device, x)
     if library:
         return library.take(x)  # type: ignore[no-any-return]
     if isinstance(x, Input):
@@ -63,6 +77,8 @@ def like(x: Any) -> tuple[DType, tuple[int, ...], Kind]:
     library = _library_of(type(x))
     if library is np:
         return native(_plain(x).dtype), x.shape, NUMPY
+    if device := device_of(x):
+        return devices.staging().like(device, x)
     if library:
         return library.like(x)  # type: ignore[no-any-return]
     if isinstance(x, Input):
@@ -74,11 +90,28 @@ def is_array(x: object) -> bool:
     return _library_of(type(x)) is not None
 
 
+def is_on_device(x: object) -> bool:
+    return _library_of(type(x)) is jax_arrays or device_of(x) is not None
+
+
+def device_of(x: Any) -> Device | None:
+    """The device from which an array has to be staged, if any."""
+    library = _library_of(type(x))
+    if library is torch_tensors:
+        return None if x.is_cpu else torch_devices.device_at(x.device)
+    return cupy_arrays.device_at(x.device.id) if library is cupy_arrays else None
+
+
 def alias_of(x: Any) -> NDArray | None:
-    """The memory of an array that `like` accepts, as it lies. `None` if the values need work."""
+    """The memory of an array that `like` accepts, as it lies. `None` if the values need work.
+
+    For one that is staged it is the mirror, which does not have the values.
+    """
     library = _library_of(type(x))
     if library is np:
         return _plain(x)
+    if device := device_of(x):
+        return devices.staging().mirror_of(device, x)
     return torch_tensors.alias_of(x) if library is torch_tensors else None
 
 
@@ -106,29 +139,36 @@ def dtype_of(spec: object) -> DType:
 
 def take_out(out: object, dtype: DType, shape: tuple[int, ...]) -> NDArray:
     """An alias of `out` to write a result into, in whatever layout and byte order `out` has."""
+    device = None
     if isinstance(out, np.ndarray):
         alias = _plain(out)
+    elif device := device_of(out):
+        alias = devices.staging().take_out(device, out)
     elif _library_of(type(out)) is torch_tensors:
         alias = torch_tensors.writable_alias(out)
+    elif _library_of(type(out)) is jax_arrays:
+        raise TypeError("out cannot be a JAX array, which never changes. Use the result.")
     elif _library_of(type(out)) is mlx_arrays:
         raise TypeError(
             "out cannot be an MLX array, since its copies share its memory. "
             "Leave out= off and use the result."
         )
     else:
-        raise TypeError(f"out must be a NumPy array or a CPU tensor, not {type(out).__name__}")
+        raise TypeError(
+            f"out must be a NumPy array, a tensor or a CuPy array, not {type(out).__name__}"
+        )
     if alias.dtype != dtype and (alias.dtype.isnative or alias.dtype.newbyteorder() != dtype):
         raise TypeError(f"out has dtype {alias.dtype}, but the result has dtype {dtype}")
     if alias.shape != tuple(shape):
         raise ValueError(f"out has shape {alias.shape}, but the result has shape {tuple(shape)}")
-    if _may_overlap_itself(alias):
+    if _may_overlap_itself(devices.shadow_of(device, out) if device else alias):
         raise ValueError(
             "out has elements that overlap in memory, as after broadcasting or expand(). "
             "Pass a copy of it."
         )
     if not alias.flags.writeable:
         raise ValueError("out is read-only. Pass a writable array, or leave out= off.")
-    if not isinstance(out, np.ndarray):
+    if not (device or isinstance(out, np.ndarray)):
         torch_tensors.mark_written(out)
     return alias
 
@@ -139,6 +179,10 @@ def _find_library(kind: type) -> ModuleType | None:
         return np
     if _is(kind, "torch", "Tensor"):
         return torch_tensors
+    if _is(kind, "cupy", "ndarray"):
+        return cupy_arrays
+    if _is(kind, "jax", "Array") or _is(kind, "jax.core", "Tracer"):
+        return jax_arrays
     return mlx_arrays if _is(kind, "mlx.core", "array") else None
 
 
@@ -160,7 +204,7 @@ def _plain(x: NDArray | np.generic) -> NDArray:
 
 def _not_an_array(x: object) -> TypeError:
     return TypeError(
-        f"expected a NumPy array, a PyTorch CPU tensor or an MLX array, not {type(x).__name__}. "
+        f"expected an array of NumPy, PyTorch, MLX, CuPy or JAX, not {type(x).__name__}. "
         "Convert it with np.asarray(x, dtype=...), so that every rank has the same dtype."
     )
 

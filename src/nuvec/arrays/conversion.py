@@ -242,6 +242,11 @@ class _Converter:
             if type(item := value.item()) in (bool, int, float, str, bytes):
                 return self.value(item, depth)
         if arrays.is_array(value):
+            if arrays.is_on_device(value):
+                raise TypeError(
+                    f"cannot send {self._subject}: an array in it is on a device, and would arrive "
+                    "on the host. Copy it there, or send it as an array or in a tree."
+                )
             dtype, shape, _ = arrays.like(value)
             if kind is not np.ndarray and isinstance(value, np.ndarray):
                 self._refuse_lost_attribute(value, None)

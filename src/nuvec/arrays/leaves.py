@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from nuvec import arrays
-from nuvec.arrays import Kind, dtypes, overlap, packing
+from nuvec.arrays import Kind, devices, dtypes, overlap, packing
 from nuvec.arrays.dtypes import NDArray
 from nuvec.arrays.layout import Layout, layout_of
 from nuvec.arrays.outlines import first_difference, text_of
@@ -117,7 +117,11 @@ def _check_overlap(given: Leaves, out: Leaves, aliases: list[NDArray]) -> None:
             places = list(map(overlap.address_of, memory))
     position = {index: len(written) + number for number, index in enumerate(read)}
     own_inputs = [position.get(first[own[i]]) for i in written] if read else [None] * len(written)
-    if clash := overlap.first_clash(memory, places, own_inputs):
+    clash = overlap.first_clash(memory, places, own_inputs)
+    if not clash and devices.is_staging():  # Mirrors do not overlap where their arrays do.
+        leaves = [out.tree.leaves[index] for index in written]
+        clash = devices.first_clash([(arrays.device_of(leaf), leaf) for leaf in leaves])
+    if clash:
         one, other = clash
         if other < len(written):
             second = f"out{out.tree.path_of(written[other])}"

@@ -20,7 +20,7 @@ BYTE = np.dtype(np.uint8)
 
 def piece_of(x: object, alias: NDArray | None) -> Piece:
     """`alias` is `arrays.alias_of(x)`."""
-    if alias is not None and alias.dtype.isnative:
+    if alias is not None and alias.dtype.isnative and not arrays.device_of(x):
         return alias
     given = arrays.take(x)
     return given if given.array is None else given.array

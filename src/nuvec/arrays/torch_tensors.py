@@ -27,11 +27,6 @@ def take(tensor: Any) -> Input:
 
 
 def like(tensor: Any) -> tuple[DType, tuple[int, ...], Kind]:
-    if not tensor.is_cpu:
-        raise TypeError(
-            f"the tensor is on the {tensor.device} device, and nuvec takes only CPU tensors. "
-            "Pass tensor.cpu(), and move the result back."
-        )
     if tensor.is_nested:
         raise TypeError("a nested tensor has no one shape. Pass its parts, from tensor.unbind().")
     if tensor.layout is not sys.modules["torch"].strided:
@@ -57,21 +52,25 @@ def mark_written(tensor: Any) -> None:
 
 def writable_alias(tensor: Any) -> NDArray:
     dtype, shape, _ = like(tensor)
+    check_writable(tensor)
+    return _alias(tensor, dtype, shape)
+
+
+def check_writable(tensor: Any) -> None:
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(
             "out is a conjugated or negated view of another tensor. "
             "Pass out.resolve_conj().resolve_neg()."
         )
-    return _alias(tensor, dtype, shape)
 
 
 @functools.cache
-def dtype_of(torch_dtype: Any) -> DType:
+def dtype_of(element: Any) -> DType:
     try:
-        return dtypes.named(str(torch_dtype).removeprefix("torch."))
+        return dtypes.named(str(element).removeprefix("torch."))
     except ValueError:
         raise TypeError(
-            f"nuvec cannot carry {torch_dtype}. Convert the tensor, or view it as torch.uint8."
+            f"nuvec cannot carry {element}. Convert the tensor, or view it as torch.uint8."
         ) from None
 
 
@@ -102,19 +101,27 @@ def memory_of(
 
 
 def _alias(tensor: Any, dtype: DType, shape: tuple[int, ...]) -> NDArray:
+    check_has_memory(tensor)
     try:
-        if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
-            raise RuntimeError("its class handles its own operations")
         if tensor.is_contiguous():
             return memory_of(tensor, dtype, shape)
         return memory_of(
             tensor, dtype, shape, [stride * dtype.itemsize for stride in tensor.stride()]
         )
     except RuntimeError as error:
-        raise TypeError(
-            f"this {type(tensor).__name__} has no memory of its own to read ({error}). "
-            "Pass a plain tensor."
-        ) from None
+        raise _no_memory(tensor, error) from None
+
+
+def check_has_memory(tensor: Any) -> None:
+    if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+        raise _no_memory(tensor, "its class handles its own operations")
+
+
+def _no_memory(tensor: Any, reason: object) -> TypeError:
+    return TypeError(
+        f"this {type(tensor).__name__} has no memory of its own to read ({reason}). "
+        "Pass a plain tensor."
+    )
 
 
 def _wrap(result: NDArray) -> Any:
@@ -122,15 +129,20 @@ def _wrap(result: NDArray) -> Any:
     return _adopter(result.dtype)(result if result.flags.writeable else result.copy())
 
 
-@functools.cache
-def _adopter(dtype: DType) -> Any:
+def torch_dtype(dtype: DType) -> Any:
     torch, name = sys.modules["torch"], dtypes.name_of(dtype)
     if not hasattr(torch, name):
         raise TypeError(f"PyTorch has no {name}; pass a NumPy array to receive it")
+    return getattr(torch, name)
+
+
+@functools.cache
+def _adopter(dtype: DType) -> Any:
+    torch, element = sys.modules["torch"], torch_dtype(dtype)
     if is_numpys_own(dtype):
         return torch.from_numpy
-    bits, torch_dtype = np.dtype(f"i{dtype.itemsize}"), getattr(torch, name)
-    return lambda result: torch.from_numpy(result.view(bits)).view(torch_dtype)
+    bits = np.dtype(f"i{dtype.itemsize}")
+    return lambda result: torch.from_numpy(result.view(bits)).view(element)
 
 
 TORCH = Kind("torch", _wrap)

@@ -30,6 +30,7 @@ INVARIANT = "NUVEC_DISTRIBUTED_INVARIANT"
 MIN_SIZE = "NUVEC_DISTRIBUTED_MIN_SIZE"
 SHARED_MEMORY = "NUVEC_DISTRIBUTED_SHARED_MEMORY"
 EXTRA_LINKS = "NUVEC_DISTRIBUTED_EXTRA_LINKS"
+PIECES = "NUVEC_DISTRIBUTED_PIECES"
 OPTION_VARIABLES = (
     TIMEOUT,
     FORM_TIMEOUT,
@@ -44,6 +45,7 @@ OPTION_VARIABLES = (
     MIN_SIZE,
     SHARED_MEMORY,
     EXTRA_LINKS,
+    PIECES,
 )
 
 # For the whole process, so they are no fields of `Options`.
@@ -89,6 +91,7 @@ _DEFAULTS: dict[str, Any] = {
     "shared_memory": _Default(True),
     "extra_links": _Default(True),
     "insecure": _Default(False),
+    "pieces": _Default(False),
 }
 
 
@@ -114,6 +117,7 @@ class Options:
     shared_memory: use it in place of TCP with ranks on this host, unless `encrypt` is true
     extra_links:   let a TCP ring dial ranks that are not neighbours, for quicker small collectives
     insecure:      go beyond loopback with no key, so that whoever can reach a rank can join
+    pieces:        reduce large arrays piece by piece, so that copies from a GPU overlap the network
     """
 
     timeout: float
@@ -129,6 +133,7 @@ class Options:
     shared_memory: bool
     extra_links: bool
     insecure: bool
+    pieces: bool
     # `dataclasses.replace` passes every field, and through this also the original. A field that
     # was left out there stays left out, so the copy still takes the environment's key, say.
     _original: InitVar["Options | None"] = _ITSELF
@@ -149,6 +154,7 @@ class Options:
         shared_memory: bool = _DEFAULTS["shared_memory"],
         extra_links: bool = _DEFAULTS["extra_links"],
         insecure: bool = _DEFAULTS["insecure"],
+        pieces: bool = _DEFAULTS["pieces"],
         _original: "Options | None" = None,
     ) -> None:
         arguments = {
@@ -165,6 +171,7 @@ class Options:
             "shared_memory": shared_memory,
             "extra_links": extra_links,
             "insecure": insecure,
+            "pieces": pieces,
         }
         chosen = frozenset(
             name for name, argument in arguments.items() if _is_given(name, argument, _original)
@@ -191,7 +198,7 @@ class Options:
             f"engine={self.engine!r}, wire={self.wire!r}, encrypt={self.encrypt}, "
             f"form_timeout={self.form_timeout}, invariant={self.invariant}, "
             f"min_size={self.min_size}, shared_memory={self.shared_memory}, "
-            f"extra_links={self.extra_links}, insecure={self.insecure})"
+            f"extra_links={self.extra_links}, insecure={self.insecure}, pieces={self.pieces})"
         )
 
 
@@ -242,6 +249,7 @@ def with_environment(chosen: dict[str, Any], last_read: dict[str, object] | None
         ("invariant", INVARIANT),
         ("shared_memory", SHARED_MEMORY),
         ("extra_links", EXTRA_LINKS),
+        ("pieces", PIECES),
     ):
         if name not in chosen and variable in os.environ:
             fields[name] = variables.flag(variable)

@@ -78,3 +78,9 @@ POOL_LEAST_BYTES = 16 * KIB
 # These two only bound the memory that a group keeps in the pool.
 POOL_TOTAL_BYTES = 256 * MIB
 POOL_SECONDS = 10.0
+
+# With `Options.pieces`, a longer reduction is cut to this, so all ranks must agree on it. It is
+# chosen to make a piece's copies short beside 16 MiB on the network, and was not timed on a GPU.
+PIECE_BYTES = 4 * MIB
+# The most that one call pins of the arrays that it stages whole. Libraries never unpin memory.
+PINNED_BYTES = 64 * MIB

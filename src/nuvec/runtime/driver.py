@@ -77,8 +77,8 @@ class Driver:
             self.crash(error, f"in starting {transfer.describe()}")
             raise
         if type(source) is Input:
-            transfer.job = self._workers.submit(source.produce)
-            transfer.job.add_done_callback(partial(self._locked, self._on_produced, transfer))
+            job = transfer.job = transfer.job or self._workers.submit(source.produce)
+            job.add_done_callback(partial(self._locked, self._on_produced, transfer))
         if delay:
             transfer.communicator.postpone(transfer, delay)
             self._host.call_later(delay, partial(self._locked, self._on_arrived, transfer))
@@ -126,7 +126,8 @@ class Driver:
     def _on_produced(self, transfer: Transfer, job: Future[Any]) -> None:
         communicator = transfer.communicator
         if (error := job.exception()) is None:
-            transfer.source = job.result()
+            # The job refers back to the transfer, which would keep the arrays until a collection.
+            transfer.source, transfer.job = job.result(), None
             self.release_hold(transfer)
         elif not transfer.operation.done:
             cause = causes.no_input(communicator.rank, transfer.describe(), error)

@@ -100,8 +100,8 @@ class Transfer(msgspec.Struct, Request, eq=False):
 
     def wait_for_job(self) -> None:
         """A call that fails may end while a worker is still reading the caller's array."""
-        if self.job and isinstance(source := self.source, Input) and source.borrows:
-            concurrent.futures.wait([self.job])
+        if (job := self.job) and isinstance(source := self.source, Input) and source.borrows:
+            concurrent.futures.wait([job])
 
     def let_go(self) -> None:
         """A send is remembered until its receiver says that it has it. Its array need not be."""

@@ -124,6 +124,24 @@ def _off_the_loop(work: Callable[[], None]) -> Generator[Any, Any, None]:
         raise cancel
 
 
+def run_to_its_end(work: Callable[[], None]) -> Generator[Any, Any, None]:
+    """For a `then`: work that blocks, and that no cancel may leave running."""
+    errors: list[Exception] = []
+
+    def once() -> None:
+        try:
+            work()
+        except Exception as error:
+            errors.append(error)
+
+    if waiters.can_suspend():
+        yield from _off_the_loop(once)
+    else:
+        once()
+    if errors:
+        raise errors.pop()
+
+
 class Call(Coroutine[Any, Any, T]):
     __slots__ = ("_box", "_taken", "_waiting")
 
