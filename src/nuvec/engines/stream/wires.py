@@ -14,6 +14,7 @@ from nuvec.net import service
 from nuvec.net.mending import WireReport, WireState
 from nuvec.net.stream import Bytes, Stream, Watch
 from nuvec.wire import pieces
+from nuvec.wire.frames import MAX_PAYLOAD
 from nuvec.wire.pieces import HEADER, PROBE
 from nuvec.wire.schedule import Schedule
 
@@ -61,6 +62,10 @@ class Wires:
         self._schedule = Schedule(count)
         self._kept: deque[tuple[int, Bytes]] = deque()  # what is not confirmed, by position
         self._end = 0  # of that
+        self._copied = 0  # nothing before this position is borrowed
+        # Memory for copies, by their ends. Fresh pages would cost more than the copying.
+        self._blocks: deque[tuple[int, memoryview]] = deque()
+        self._spare: list[memoryview] = []
         self._is_written = True
         self._early = pieces.EarlyBytes()
         self._told = 0  # how much of the peer's stream it has been sent a receipt for
@@ -89,6 +94,8 @@ class Wires:
 
     def tick(self, elapsed: float) -> None:
         self._schedule.tick(time.monotonic())
+        self._forget_confirmed()
+        del self._spare[: len(self._spare) // 4 + 1]
         for wire in self._wires:
             wire.owes_receipt = True
             wire.silence += elapsed
@@ -117,6 +124,8 @@ class Wires:
 
     def release(self) -> None:
         self._kept.clear()
+        self._blocks.clear()
+        self._spare.clear()
         self._early = pieces.EarlyBytes()
         self._wires = [_Wire(None, each.bytes_sent, each.bytes_received) for each in self._wires]
 
@@ -124,9 +133,8 @@ class Wires:
 
     def send(self, parts: list[Bytes]) -> bool:
         """Add to the stream. Returns what `flush` does."""
-        schedule, kept, confirmed = self._schedule, self._kept, self._schedule.confirmed
-        while kept and kept[0][0] + len(kept[0][1]) <= confirmed:
-            kept.popleft()
+        schedule, kept = self._schedule, self._kept
+        self._forget_confirmed()
         start, size = self._end, sum(map(len, parts))
         if size <= _COPIED:
             parts = [b"".join(parts)]
@@ -151,11 +159,26 @@ class Wires:
 
     def keep_copies(self) -> None:
         """Stop borrowing."""
-        confirmed = self._schedule.confirmed
-        self._kept = deque(
-            (at, bytes(part)) for at, part in self._kept if at + len(part) > confirmed
-        )
-        self.borrows = False
+        self._forget_confirmed()
+        self._kept = deque((at, self._copy(at, part)) for at, part in self._kept)
+        self._copied, self.borrows = self._end, False
+
+    def _copy(self, position: int, part: Bytes) -> Bytes:
+        if position < self._copied:
+            return part
+        if not _COPIED < len(part) <= MAX_PAYLOAD:
+            return bytes(part)
+        block = self._spare.pop() if self._spare else memoryview(bytearray(MAX_PAYLOAD))
+        block[: len(part)] = part
+        self._blocks.append((position + len(part), block))
+        return block[: len(part)]
+
+    def _forget_confirmed(self) -> None:
+        kept, confirmed = self._kept, self._schedule.confirmed
+        while kept and kept[0][0] + len(kept[0][1]) <= confirmed:
+            kept.popleft()
+        while self._blocks and self._blocks[0][0] <= confirmed:
+            self._spare.append(self._blocks.popleft()[1])
 
     def flush(self) -> bool:
         """Write what can go now. Returns whether each byte has been written to some wire."""
