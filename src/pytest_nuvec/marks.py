@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-_SIGNATURE = 'ranks(*sizes, backend="ring", options=None, processes=False, timeout=30)'
+_SIGNATURE = 'ranks(*sizes, backend="ring", options=None, processes=False, timeout=30, wires=1)'
 HELP = f"{_SIGNATURE}: run the test once per rank, all at once, for each size (nuvec)"
 
 
@@ -17,6 +17,7 @@ class Ranks(NamedTuple):
     options: Any = None
     processes: bool = False
     timeout: float = 30.0
+    wires: int = 1
 
 
 def parse(mark: pytest.Mark, test: str) -> Ranks:

@@ -81,7 +81,7 @@ def on_every_rank(item: pytest.Function, size: int, ranks: Ranks) -> Callable[..
                 sharing.guarded([function.test, *fixtures.values()])
                 if shares
                 else contextlib.nullcontext(),
-                Job.checked(size, ranks.backend, ranks.options) as job,
+                Job.checked(size, ranks.backend, ranks.options, ranks.wires) as job,
             ):
                 await run_job(job, function, ranks.processes, ranks.timeout)
         except DeadlockError as deadlock:

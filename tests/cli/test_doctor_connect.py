@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import socket
 import time
 
 import numpy as np
@@ -17,8 +16,6 @@ from nuvec.engines.emulator import Cluster
 from tests.support.clusters import NATIVE, running
 from tests.support.command import NUVEC
 from tests.support.forming import KEY, Proxy, on_service_loop
-
-LOOPBACK = ("127.0.0.1", 0)
 
 
 async def connect(ranks, **common):
@@ -109,22 +106,24 @@ async def test_a_slow_wire_is_marked_and_is_a_warning(ring, ports):
         assert str(detour) in report["warnings"][0] and not report["problems"]
 
 
-async def test_a_dead_wire_is_named_and_the_other_is_still_timed(ring, ports):
-    with socket.create_server(LOOPBACK) as one, socket.create_server(LOOPBACK) as two:
-        taken = [f"127.0.0.1:{holder.getsockname()[1]}" for holder in (one, two)]
-        hosts = [[address, ports.address()] for address in taken]
-        reports = await connect(ring(hosts, hosts))
-    for report, address in zip(reports, taken, strict=True):
+async def test_a_dead_wire_is_named_and_the_others_are_still_timed(ring, ports):
+    hosts, dead = ports.hosts(3, 2), ports.address()
+    hosts[2].pop()  # so the ranks have different numbers of addresses, too
+    first = [hosts[0], [dead, hosts[1][1]], hosts[2]]
+    for report in await connect(ring(first, hosts, hosts), NUVEC_DISTRIBUTED_SHARED_MEMORY="0"):
         (problem,) = report["problems"]
-        assert problem.startswith("on wire 0, ") and address in problem
-        assert (report["formed"], links(report)) == (False, [(0, 1, 1, str(hosts[1][1]))])
+        assert problem.startswith("on wire 0, rank 0 has no answer from rank 1")
+        rows = [(*row["ranks"], row["number"], row["latency_us"] > 0) for row in report["links"]]
+        assert rows == [(0, 1, 0, 0), (0, 1, 1, 1), (1, 2, 0, 1), (2, 0, 0, 1), (2, 0, 1, 1)]
+        assert [link["state"] for link in report["links"]] == ["down", *["up"] * 4]
 
 
-async def test_hostfiles_with_different_wire_counts_are_a_problem_on_both_ranks(ring, ports):
-    hosts = ports.hosts(2)
-    longer = [[*hosts[0], "203.0.113.77:5000"], [*hosts[1], ports.address()]]  # fails to bind
-    for report in await connect(ring(longer, hosts)):
-        assert "differ in their number of wires: [2, 1]" in report["problems"][0]
+async def test_a_pair_with_different_numbers_of_addresses_has_each_timed(ring, ports):
+    hosts = ports.hosts(2, 2)
+    hosts[1].pop()
+    for report in await connect(ring(hosts, hosts), NUVEC_DISTRIBUTED_SHARED_MEMORY="0"):
+        assert links(report) == [(0, 1, 0, str(hosts[1][0])), (0, 1, 1, str(hosts[0][1]))]
+        assert not report["problems"]
 
 
 async def test_a_rank_that_never_comes_is_named(ring, ports):

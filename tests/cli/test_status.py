@@ -66,6 +66,8 @@ async def test_the_first_line_names_a_rank_that_sleeps(start, status, encrypt):
     hostfile = {"MLX_HOSTFILE": job.hostfile(0)}
     code, text = await status(**hostfile)
     assert code == 0 and text.startswith("All 4 ranks are well.\n")
+    wire = next(line for line in text.split("\n") if "wire 0 to rank 1" in line)
+    assert wire.split()[0] == "up" and wire.endswith("encrypted") == encrypt
 
     job[2].start(time.sleep, 100)
     job.without(2).start(sum_with_a_blocked_loop)

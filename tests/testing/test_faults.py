@@ -190,6 +190,29 @@ async def test_two_ranks_name_both_ends_of_a_cut():
     assert [sorted(error.ranks) for error in errors] == [[0, 1]] * 2
 
 
+@pytest.mark.parametrize("engine", ["native", "stream"])
+async def test_calls_go_on_when_a_wire_is_cut_until_the_last_one_is(engine):
+    options = Options(engine=engine, timeout=TIMEOUT, form_timeout=FORM_TIMEOUT)
+    async with local_groups(2, wires=2, options=options) as groups:
+        with pytest.raises(ValueError, match=r"has 2 wire\(s\), so none is number 2"):
+            cut(*groups, wire=2)
+        cut(*groups, wire=0)
+        totals = await asyncio.gather(*(group.all_sum(np.ones(MIB // 8)) for group in groups))
+        assert (np.array(totals) == 2).all()
+        assert [wire["state"] for wire in groups[0].stats()["links"][1]["wires"]] == ["down", "up"]
+        cut(*groups, wire=1)
+        errors = await asyncio.gather(*(group.wait_failed() for group in groups))
+    assert [sorted(error.ranks) for error in errors] == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("wires", "error"), [(0, ValueError), (1000, ValueError), (1.5, TypeError)]
+)
+async def test_a_number_of_wires_is_checked(wires, error):
+    with pytest.raises(error, match="wires must be"):
+        await run(print, 2, wires=wires)
+
+
 @pytest.mark.parametrize("last_act", [lambda g: g.barrier(), lambda g: asyncio.Event().wait()])
 async def test_a_killed_rank_is_no_failure_and_is_not_waited_for(last_act):
     async def body(group):

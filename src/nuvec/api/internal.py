@@ -244,5 +244,12 @@ def address_of(group: Group, rank: int) -> str:
     return session_of(group).rank.job.addresses[members_of(group)[rank]]
 
 
+def unanswered_wires(group: Group, rank: int) -> set[int]:
+    """The places of those of a rank's addresses that this rank has dialled with no answer yet."""
+    mender = session_of(group).engine.menders.get(members_of(group)[rank])
+    wires = mender.wires if mender else ()
+    return {wire.number for wire in wires if wire.is_dialled and not wire.connections}
+
+
 def injector_of(group: Group) -> Injector:
     return Injector(session_of(group))

@@ -85,9 +85,7 @@ def _cut_wire(rank: Rank, peer: int, wire: int) -> bool:
     mender = rank.injectors[-1].mender_of(peer)
     link = f"the link between ranks {rank.number} and {peer}"
     if mender is None:
-        raise ValueError(
-            f"{link} has no wires of nuvec's own. Use the ring, with Options(shared_memory=False)."
-        )
+        raise ValueError(f"{link} has no wires of nuvec's own. Use the ring, and ask for wires=2.")
     if not 0 <= wire < len(mender.wires):
         raise ValueError(f"{link} has {len(mender.wires)} wire(s), so none is number {wire}")
 

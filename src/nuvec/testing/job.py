@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import numbers
 import operator
 import resource
 import secrets
@@ -19,6 +20,7 @@ from nuvec.config import environment
 from nuvec.config.addresses import Address
 from nuvec.config.devices import MAX_MESH, Topology
 from nuvec.config.environment import JacclSetup, RingSetup
+from nuvec.config.hostfile import MAX_WIRES
 from nuvec.config.options import Backend, Options, given
 from nuvec.engines import verbs
 from nuvec.engines.emulator import Cluster
@@ -64,7 +66,9 @@ class Job:
             self._held = self._held.pop_all()
 
     @classmethod
-    def checked(cls, size: int, backend: Backend | str, options: Options | None) -> Self:
+    def checked(
+        cls, size: int, backend: Backend | str, options: Options | None, wires: int = 1
+    ) -> Self:
         """From a user's arguments. Unless they say otherwise, the job has a key of its own."""
         size = checked_size(size)
         if options is None:
@@ -73,9 +77,17 @@ class Job:
             raise TypeError(f"options must be a nuvec.Options, not a {type(options).__name__}")
         if "key" not in given(options) and options.wire != "mlx":
             options = dataclasses.replace(options, key=secrets.token_hex(16))
+        if isinstance(wires, bool) or not isinstance(wires, numbers.Integral):
+            raise TypeError(f"wires must be a whole number, not {wires!r}")
+        if not 1 <= wires <= MAX_WIRES:
+            raise ValueError(f"wires must be from 1 to {MAX_WIRES}, not {wires}")
+        if wires > 1 and "shared_memory" not in given(options):  # which would take their place
+            options = dataclasses.replace(options, shared_memory=False)
         check(named := environment.backend_named(backend), options)
         if named != Backend.JACCL:
-            return cls([options] * size)
+            return cls([options] * size, wires=wires)
+        if wires > 1:
+            raise ValueError('wires are for backend="ring"')
         return cls([options] * size, cabling="mesh" if size <= MAX_MESH else "ring")
 
     def __enter__(self) -> Self:

@@ -21,15 +21,17 @@ T = TypeVar("T")
 
 @contextlib.asynccontextmanager
 async def local_groups(
-    size: int, *, backend: Backend | str = "ring", options: Options | None = None
+    size: int, *, backend: Backend | str = "ring", options: Options | None = None, wires: int = 1
 ) -> AsyncIterator[list[Group]]:
     """`size` real groups on loopback, one per rank, all in this process.
 
     No variable is read, and none of them becomes the default group. `backend="jaccl"` uses the
     emulated device. Raises `ConfigError` for options that do not fit. Leaving the block in any
     way, or cancelling the forming, closes everything without flushing.
+
+    With several `wires`, each link is over so many TCP connections, for `cut` to cut one by one.
     """
-    with Job.checked(size, backend, options) as job:
+    with Job.checked(size, backend, options, wires) as job:
         yield await job.form()
 
 
@@ -40,6 +42,7 @@ async def run(
     *,
     backend: Backend | str = ...,
     options: Options | None = ...,
+    wires: int = ...,
     processes: bool = ...,
     blocking: bool | None = ...,
 ) -> list[T]: ...
@@ -50,6 +53,7 @@ async def run(
     *,
     backend: Backend | str = ...,
     options: Options | None = ...,
+    wires: int = ...,
     processes: bool = ...,
     blocking: bool | None = ...,
 ) -> list[T]: ...
@@ -59,6 +63,7 @@ async def run(
     *,
     backend: Backend | str = "ring",
     options: Options | None = None,
+    wires: int = 1,
     processes: bool = False,
     blocking: bool | None = None,
 ) -> list[Any]:
@@ -82,7 +87,7 @@ async def run(
         raise TypeError(f"fn must be a plain or async function that takes a group, not {fn!r}")
     if blocking is None:
         blocking = not inspect.iscoroutinefunction(fn)
-    with Job.checked(size, backend, options) as job:
+    with Job.checked(size, backend, options, wires) as job:
         return await run_job(job, fn, processes, blocking=blocking)
 
 

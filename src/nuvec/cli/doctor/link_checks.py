@@ -3,7 +3,6 @@
 All of it runs on the service loop, and makes only calls that MLX's wire can carry too.
 """
 
-import asyncio
 import dataclasses
 import itertools
 import time
@@ -14,9 +13,10 @@ import numpy as np
 
 from nuvec import Group
 from nuvec.api.forming import form
-from nuvec.api.internal import address_of
+from nuvec.api.internal import address_of, unanswered_wires
 from nuvec.cli.doctor.local_checks import Job, cables_in_use
 from nuvec.cli.doctor.report import Link, Report, mark_outliers
+from nuvec.config.addresses import Address
 from nuvec.config.environment import JacclSetup, RingSetup, Setup
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError, NuvecError
@@ -37,9 +37,8 @@ async def run(report: Report, job: Job) -> None:
     options = dataclasses.replace(job.options, op_timeout=op_timeout, min_size=None)
     report.formed = False
     try:
-        if isinstance(setup, RingSetup) and setup.size > 1 and len(setup.hosts[0]) > 1:
-            if await _try_wires(report, setup, options):
-                await _try_group(report, setup, options, timed=False)
+        if isinstance(setup, RingSetup) and setup.size > 1:
+            await _try_ring(report, setup, options)
         elif isinstance(setup, JacclSetup) and _most_cables(setup) > 1:
             # Forming tests every cable, and its error names those that fail.
             await _try_group(report, setup, options, timed=False)
@@ -54,8 +53,8 @@ async def run(report: Report, job: Job) -> None:
         if link.odd:
             report.add_warning(
                 f"the link between ranks {link.ranks[0]} and {link.ranks[1]} ({link.via}) is far "
-                "slower than the others, and every collective waits for it. If it is so again on "
-                "idle machines, check that it is not on Wi-Fi, and try another cable or port."
+                "slower than the others. If it is so again on idle machines, check that it is not "
+                "on Wi-Fi, and try another cable or port."
             )
 
 
@@ -63,24 +62,65 @@ async def _try_group(report: Report, setup: Setup, options: Options, timed: bool
     async with await form(setup, options) as group:
         report.formed = True
         if timed:
-            await _time_links(report, group, setup, 0)
+            await _time_links(report, group, _links(group, setup, 0), 0)
         await check_sum(report, group)
 
 
-async def _try_wires(report: Report, setup: RingSetup, options: Options) -> bool:
-    """Returns whether all work. They form at once, so that dead ones cost one timeout in all."""
-    count, before = len(setup.hosts[0]), len(report.problems)
-    alone = [RingSetup([[host[w]] for host in setup.hosts], setup.rank) for w in range(count)]
-    outcomes = await asyncio.gather(*(form(s, options) for s in alone), return_exceptions=True)
-    for wire, outcome in enumerate(outcomes):
+async def _try_ring(report: Report, setup: RingSetup, options: Options) -> None:
+    following = (setup.rank + 1) % setup.size
+    async with await form(setup, options) as group:
+        report.formed = True
+        await check_sum(report, group)
+        silent = unanswered_wires(group, following)
+        own = [wire not in silent for wire in range(len(setup.hosts[following]))]
+        gathered = await _all_gather_json(group, own)
+        # For each rank, whether each of its addresses answers the rank before it.
+        answers: list[list[bool]] = [gathered[-1], *gathered[:-1]]
+        count = max(map(len, answers))
+        if count == 1:
+            return await _time_links(report, group, _links(group, setup, 0), 0)
+    for wire in range(count):
+        _note_dead_wires(report, setup, answers, wire)
         try:
-            if isinstance(outcome, BaseException):
-                raise outcome
-            async with outcome as group:
-                await _time_links(report, group, setup, wire)
+            await _try_wire(report, setup, options, answers, wire)
         except NuvecError as error:
             report.add_problem(f"on wire {wire}, {error}")
-    return len(report.problems) == before
+
+
+def _note_dead_wires(
+    report: Report, setup: RingSetup, answers: list[list[bool]], wire: int
+) -> None:
+    for rank, answered in enumerate(answers):
+        if answered[wire : wire + 1] == [False]:
+            dialler, via = (rank - 1) % setup.size, str(_address(setup, rank, wire))
+            report.links.append(Link((dialler, rank), wire, via, 0, 0, state="down"))
+            report.add_problem(
+                f"on wire {wire}, rank {dialler} has no answer from rank {rank} at {via}. A job "
+                "would go on over the other wires. Check the cable, the address and the firewall."
+            )
+
+
+async def _try_wire(
+    report: Report, setup: RingSetup, options: Options, answers: list[list[bool]], wire: int
+) -> None:
+    """A rank that lacks this wire keeps another, untimed, so that the ring stays whole."""
+    works = [answered[wire : wire + 1] == [True] for answered in answers]
+    if not any(works):
+        return
+    chosen = [wire if has else each.index(True) for has, each in zip(works, answers, strict=True)]
+    hosts = [[_address(setup, rank, number)] for rank, number in enumerate(chosen)]
+    async with await form(RingSetup(hosts, setup.rank), options) as group:
+        links = {pair: via for pair, via in _links(group, setup, wire).items() if works[pair[1]]}
+        if group.size == 2:  # Its one link has a wire for each path, in either direction.
+            has_two = len(group.stats()["links"][1 - group.rank]["wires"]) > 1
+            ends = [0, 1] if has_two else [int(works[1])]
+            links = {(0, 1): " and ".join(address_of(group, end) for end in ends)}
+        await _time_links(report, group, links, wire)
+
+
+def _address(setup: RingSetup, rank: int, wire: int) -> Address:
+    """This rank's file may list fewer for a rank than that of the one that dials it."""
+    return setup.hosts[rank][: wire + 1][-1]
 
 
 def _most_cables(setup: JacclSetup) -> int:
@@ -94,7 +134,7 @@ async def _try_cables(report: Report, setup: JacclSetup, options: Options) -> No
             tuple(names[number : number + 1] or names[:1] for names in row) for row in setup.devices
         )
         async with await form(dataclasses.replace(setup, devices=matrix), options) as group:
-            await _time_links(report, group, setup, number)
+            await _time_links(report, group, _links(group, setup, number), number)
 
 
 async def check_sum(report: Report, group: Group) -> None:
@@ -121,17 +161,11 @@ def _links(group: Group, setup: Setup, number: int) -> dict[tuple[int, int], str
     return {(a, b): address_of(group, b) for a, b in pairs}
 
 
-async def _time_links(report: Report, group: Group, setup: Setup, number: int) -> None:
+async def _time_links(
+    report: Report, group: Group, links: dict[tuple[int, int], str], number: int
+) -> None:
     """One link at a time, while the other ranks wait for its figures."""
-    counts = await _all_gather_json(
-        group, len(setup.hosts[0]) if isinstance(setup, RingSetup) else 1
-    )
-    if len(set(counts)) > 1:
-        raise ConfigError(
-            f"the ranks' hostfiles differ in their number of wires: {counts}, by rank. "
-            "Give every rank the same file."
-        )
-    for (first, second), via in _links(group, setup, number).items():
+    for (first, second), via in links.items():
         link = None
         if group.rank == first:
             figures = await _measure(group, second)

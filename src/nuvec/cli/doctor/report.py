@@ -53,6 +53,7 @@ class Link:
     bandwidth_gb_s: float
     transport: str = "tcp"  # as in `stats()`
     odd: bool = False
+    state: str = "up"  # or "down", with no figures
 
 
 @dataclass
@@ -106,7 +107,8 @@ def mark_outliers(links: list[Link]) -> list[Link]:
 
 def _is_odd(link: Link, others: list[Link]) -> bool:
     others = [other for other in others if other.transport == link.transport]
-    if not others:
+    others = [other for other in others if other.state == "up"]
+    if not others or link.state != "up":
         return False
     bandwidth = statistics.median(other.bandwidth_gb_s for other in others)
     latency = statistics.median(other.latency_us for other in others)

@@ -3,7 +3,7 @@
 from nuvec.cli.doctor.report import Device, Endpoint, Report, Topology
 
 _LABEL = 11
-_COLUMNS = "{:<8} {:>5} {:>13} {:>17}  {:<13}  {}"
+_COLUMNS = "{:<8} {:>5}  {:<5} {:>13} {:>17}  {:<13}  {}"
 _ENDPOINT_STATES = {
     ("listen", True): "can be bound",
     ("listen", False): "CANNOT be bound",
@@ -82,12 +82,14 @@ def _device(device: Device) -> str:
 
 def _table(report: Report) -> list[str]:
     kind = "cable" if report.backend == "jaccl" else "wire"
-    lines = [_COLUMNS.format("ranks", kind, "latency (us)", "bandwidth (GB/s)", "transport", "via")]
+    figures = "latency (us)", "bandwidth (GB/s)"
+    lines = [_COLUMNS.format("ranks", kind, "state", *figures, "transport", "via")]
     for link in report.links:
         figures = f"{link.latency_us:.1f}", f"{link.bandwidth_gb_s:.3f}"
+        figures = figures if link.state == "up" else ("", "")
         via = f"{link.via}  <-- the odd one out" if link.odd else link.via
         ranks = "{} - {}".format(*link.ranks)
-        lines.append(_COLUMNS.format(ranks, link.number, *figures, link.transport, via))
+        lines.append(_COLUMNS.format(ranks, link.number, link.state, *figures, link.transport, via))
     if report.emulated and report.backend == "jaccl":
         lines.append("The RDMA device is emulated: these figures say nothing about real hardware.")
     return lines
