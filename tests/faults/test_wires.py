@@ -1,9 +1,13 @@
 """A link outlives its connections. tests/system/network has the same with the kernel's cables."""
 
+import asyncio
+import signal
+
 import numpy as np
 import pytest
 
 import nuvec
+from nuvec.wire.heartbeat import GRACE_SECONDS
 from tests.support.cuts import Detour
 from tests.support.processes import join
 from tests.support.programs import MIB, log_to_output
@@ -32,6 +36,19 @@ async def test_a_link_of_one_wire_resumes_after_each_reset(start, engines, encry
                 await traffic.goes_on()
         for process in job:
             assert 1 <= process.output.count("It has been dialled again") <= 4
+
+
+@pytest.mark.parametrize(("engine", "sleeper"), [("native", 0), ("stream", 1)])
+async def test_a_reset_is_no_loss_though_one_end_is_slow_to_resume(start, engine, sleeper):
+    job = await start([engine] * 3, formed=False, tcp=range(3))
+    async with Detour(job.hosts, 0) as detour:
+        await _join_through(detour, job)
+        job[sleeper].signal(signal.SIGSTOP)
+        detour.reset()
+        await asyncio.sleep(3 * GRACE_SECONDS)
+        job[sleeper].signal(signal.SIGCONT)
+        async with Traffic(job, [8]):
+            pass
 
 
 @pytest.mark.parametrize("engines", PAIRS[:2], ids=str)

@@ -79,17 +79,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     nv_engine_attach(engine, 1, &link.transport, false, true, 1);
 
     /* Two on one topic, so that frames are kept for the second. */
-    const uint8_t tag[NV_TAG_BYTES] = {0};
+    const uint8_t topic[NV_TOPIC_BYTES] = {0}, *tag = topic;
     nv_pause(engine, tag, data[1] & 16);
     nv_op *ops[2];
     uint8_t *input = calloc(1, 64), *output = malloc(64);
     for (int i = 0; i < 2; i++) {
         nv_buffer call = {(uint8_t *)"c", data[1] & 1};
-        ops[i] = nv_op_new(&program, call, call, NV_UNLIMITED);
-        ops[i]->buffers[NV_INPUT] = (nv_buffer){input, 64};
-        ops[i]->buffers[NV_OUTPUT] = (nv_buffer){output, 64};
-        ops[i]->supplied = !(data[1] & (2 << i));
-        nv_submit(engine, ops[i]);
+        ops[i] = nv_op_new(&program, (uint64_t)i + 1, topic, call, call, NV_UNLIMITED);
+        nv_buffer from = {input, 64}, to = {output, 64};
+        if (!nv_enqueue(engine, ops[i], data[1] & (2 << i) ? NULL : &from, &to)) abort();
     }
     nv_channel *channel = &engine->channels[1];
     run_until_idle(engine, channel, data[0] & 1);

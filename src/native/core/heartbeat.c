@@ -167,7 +167,7 @@ static void end(nv_heartbeat *self, nv_connection *connection, int error) {
     if (error && error != ECONNRESET && error != EPIPE) return; /* that was not the peer's doing */
     state->has_hung_up = true;
     state->hang_up = error;
-    state->grace = GRACE_SECONDS;
+    state->grace = NV_MAX(state->grace, GRACE_SECONDS);
 }
 
 static void say_bye(nv_heartbeat *self, int peer) {
@@ -340,6 +340,7 @@ int nv_heartbeat_add(nv_heartbeat *self, int peer, int wire, nv_socket socket, d
             nv_prepare_socket(socket.descriptor);
             connection->silence = 0;
             self->peers[peer].has_hung_up = false;
+            self->peers[peer].grace = 0;
         }
         self->interval = NV_MIN(self->interval, interval);
         nv_wake(self->waker.write_end, 0);

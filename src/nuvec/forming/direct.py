@@ -6,6 +6,7 @@ Both ends may dial at once, so the lower rank chooses. On each dial's control co
     higher rank <- CHOSEN -- lower rank      for the first offer only; the others are closed
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from nuvec.config.options import Options
 from nuvec.errors import NoRouteError, NuvecError
 from nuvec.forming.condition import Condition
 from nuvec.net import service, sockets
-from nuvec.net.dialler import Dialler
+from nuvec.net.dialler import Dialler, WireRoute
 from nuvec.net.listener import Handlers, Listener, resume_handlers, status_handlers
 from nuvec.net.mending import Mender
 from nuvec.net.network import Link, Network
@@ -120,8 +121,12 @@ class RingNetwork(Network):
         return self._linked[peer].mender if peer in self._linked else None
 
     def _watch(self, link: Link) -> None:
-        if link.mender:
-            link.mender.on_error = self._fail
+        if not (mender := link.mender):
+            return
+        mender.on_error = self._fail
+        if addresses := [address for address in self._hosts[link.peer] if address.port]:
+            terms = dataclasses.replace(self._terms, target=link.peer)
+            mender.way_back = WireRoute(terms, self._options, mender.instance, addresses, 0)
 
     def _admit(self, caller: Terms) -> Verdict:
         return Verdict.BUSY if caller.rank in self._linked else Verdict.WELCOME

@@ -23,6 +23,7 @@ from nuvec.wire.handshake import NO_JOB, Purpose, Terms
 
 _ANSWER_TIMEOUT = 5.0
 _STRAGGLER_SECONDS = 0.2  # a wire that takes longer than the others is added after forming
+_KNOCK_SECONDS = 2.5  # a listener ends a silent connection after 3 s, and logs that
 _RESUME_TIMEOUT = 1.0  # to connect; the kernel would send its next SYN no sooner
 
 
@@ -46,6 +47,7 @@ class Dialler:
         self._last_error = ""
         self._accepted_at: Address | None = None
         self._answered = False
+        self._on_connect: Callable[[], None] = lambda: None
         self.was_busy = False  # whether the last dial was answered with "busy"
         self.was_refused = False  # whether its last error was that nothing listens there
 
@@ -89,7 +91,7 @@ class Dialler:
             pending.close()
             raise
         pending.routes = [
-            _Route(self._terms, self._options, pending.peer.instance, addresses, wire)
+            WireRoute(self._terms, self._options, pending.peer.instance, addresses, wire)
             for wire in range(len(addresses))
         ]
         self._report(addresses[answered[-1]], "linked, but then the link broke or went quiet")
@@ -182,6 +184,7 @@ class Dialler:
         self._handshakes += 1
         try:
             on_connect()
+            self._on_connect()
             self._accepted_at = address
             with anyio.move_on_after(_ANSWER_TIMEOUT):
                 stream, agreement = await as_dialler(stream, terms, self._options, self._on_agreed)
@@ -214,7 +217,7 @@ class Dialler:
         return ConfigError(message)
 
 
-class _Route(Dialler):
+class WireRoute(Dialler):
     """A `mending.Route`: dials one wire of a link again."""
 
     def __init__(
@@ -229,24 +232,25 @@ class _Route(Dialler):
         terms = dataclasses.replace(terms, purpose=Purpose.RESUME, job=NO_JOB, shared_memory=False)
         super().__init__(terms, options, terms.target)
         self._instance, self._addresses, self._wire = instance, addresses, wire
-        self._on_proof: Callable[[], None] = lambda: None
 
-    async def resume(self, on_answer: Callable[[], None]) -> Connections | None:
-        self.was_refused, self._on_proof = False, on_answer
+    async def resume(self, on_connect: Callable[[], None]) -> Connections | None:
+        self.was_refused, self._on_connect = False, on_connect
         with contextlib.suppress(NuvecError, JobEnded):  # Some other process has the port by now.
             if pending := await self._dial(self._addresses, [self._wire], _RESUME_TIMEOUT):
                 return pending.connections(self._wire)
         return None
 
-    async def knock(self) -> None:
+    async def knock(self, on_connect: Callable[[], None]) -> None:
         self.was_refused = False
         try:
             address = self._addresses[self._wire]
-            (await sockets.connect(address, self._options, _RESUME_TIMEOUT)).close()
+            stream = await sockets.connect(address, self._options, _RESUME_TIMEOUT)
+            with contextlib.closing(stream), anyio.move_on_after(_KNOCK_SECONDS):
+                on_connect()
+                await stream.receive_into(memoryview(bytearray(1)))
         except (OSError, ConfigError) as error:
             self.was_refused = isinstance(error, ConnectionRefusedError)
 
     def _on_answer(self, peer: Terms) -> None:
         if peer.instance != self._instance:
             raise handshake.Disagreed("is not the one that the link was formed with")
-        self._on_proof()

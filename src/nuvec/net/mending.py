@@ -3,6 +3,9 @@
 A wire is dialled by the end that first dialled it, with the handshake that formed the link. Each
 end knows the other's instance, which is random for each forming, so no other process or group can
 resume the link. Which bytes go again is the engines' matter: every piece names its position.
+
+A peer that has hung up gets only a short grace, in case its process has ended. If its kernel takes
+a connection and leaves that open, it is only slow, and is waited for.
 """
 
 import asyncio
@@ -21,12 +24,13 @@ import msgspec
 from nuvec.net import service, sockets
 from nuvec.net.names import host_of
 from nuvec.net.stream import PlainStream, Stream, has_unacknowledged
+from nuvec.wire.heartbeat import GRACE_SECONDS
 from nuvec.wire.status import WireStatus
 
 _WARN_AFTER = 0.5  # by then it is known whether the wire went, or the peer
 _SAME_OUTAGE = 3.0  # a wire that is lost again this soon is not logged again
 _EAGER_SECONDS, _LATE_PAUSE = 2.0, 1.0  # how long it dials at short intervals, and how often after
-_TIME_TO_RESUME = 3.0  # for a peer that has hung up, and has since answered a handshake
+_TIME_TO_RESUME = 5.0  # for a peer that has hung up, and has since shown that it lives
 
 logger = logging.getLogger("nuvec")
 
@@ -73,11 +77,11 @@ class Route(Protocol):
     def was_refused(self) -> bool:
         """Whether the last try found nothing listening."""
 
-    def resume(self, on_answer: Callable[[], None]) -> Awaitable[Connections | None]:
-        """Try once. `on_answer` is called as soon as the peer has proved itself."""
+    def resume(self, on_connect: Callable[[], None]) -> Awaitable[Connections | None]:
+        """Try once. `on_connect` is called as soon as something there has taken a connection."""
 
-    def knock(self) -> Awaitable[None]:
-        """Only find out whether something listens there."""
+    def knock(self, on_connect: Callable[[], None]) -> Awaitable[None]:
+        """Only connect, and stay until the other end closes, or for a few seconds."""
 
 
 @dataclass(eq=False)
@@ -98,11 +102,14 @@ class Mender:
 
     def __init__(self, rank: int, peer: int, instance: bytes, wires: Sequence[Wire]) -> None:
         self.rank, self.peer, self.instance, self.wires = rank, peer, instance, wires
+        # For wires with no route. It may lead nowhere, so only an open connection means anything.
+        self.way_back: Route | None = None
         self.is_muted = False  # for fault injection
         self.on_error: Callable[[Exception], None] = lambda error: None
         self._carrier: Carrier | None = None
         self._tasks: dict[Wire, asyncio.Task[None]] = {}
         self._is_stopped = False
+        self._admitted_until = -math.inf  # a caller may be resuming a wire until then
         self._last_status: list[WireStatus] = []
 
     def start(self, carrier: Carrier) -> None:
@@ -123,6 +130,7 @@ class Mender:
         wire = self._accepted(number)
         is_welcome = bool(wire and instance == self.instance and self._may_resume(wire))
         if is_welcome:
+            self._admitted_until = time.monotonic() + GRACE_SECONDS
             self._expect(_TIME_TO_RESUME)
         return is_welcome
 
@@ -130,6 +138,8 @@ class Mender:
         """Take over those of a caller that was admitted."""
         wire = self._accepted(number)
         assert wire is not None
+        if knocking := self._tasks.get(wire):
+            knocking.cancel()
         self._resume(wire, connections)
 
     def cut(self, index: int) -> None:
@@ -191,7 +201,7 @@ class Mender:
             self.review()
 
     async def _mend(self, wire: Wire) -> None:
-        began = time.monotonic()
+        began, grace = time.monotonic(), GRACE_SECONDS
         for pause in sockets.backoff():
             if self._is_stopped or (state := self._state(wire)) == WireState.UP:
                 break
@@ -202,16 +212,29 @@ class Mender:
             # A peer whose kernel still acknowledges is only busy, or suspended.
             last = wire.connections
             is_lost = works or not (state and last) or has_unacknowledged(last.data.socket)
-            if wire.route and is_lost and self._may_resume(wire):
-                await self._try(wire, wire.route)
+            route = wire.route or (None if works or state or grace <= 0 else self.way_back)
+            if route and is_lost and self._may_resume(wire):
+                await self._try(wire, route, None if works else max(grace, 0))
+            grace -= pause
             await anyio.sleep(pause if waited < _EAGER_SECONDS else _LATE_PAUSE)
         self._log_return(wire)
 
-    async def _try(self, wire: Wire, route: Route) -> None:
+    async def _try(self, wire: Wire, route: Route, grace: float | None) -> None:
+        """`grace` is what the peer has left if this try fails, unless another wire works."""
+        has_connected = False
+
+        def on_connect() -> None:
+            nonlocal has_connected
+            has_connected = True
+            if grace is not None:
+                self._expect(_TIME_TO_RESUME)
+
         if not wire.is_dialled:
-            await route.knock()
-        elif connections := await route.resume(lambda: self._expect(_TIME_TO_RESUME)):
-            self._resume(wire, connections)
+            await route.knock(on_connect)
+        elif connections := await route.resume(on_connect):
+            return self._resume(wire, connections)
+        if has_connected and grace is not None and time.monotonic() > self._admitted_until:
+            self._expect(grace)
         if all(each.route and each.route.was_refused for each in self.wires):
             self._expect(0)
 

@@ -69,7 +69,7 @@ class Heartbeat:
         if last := self.on_wire(peer, wire):
             last.ended = True
             state.connections.remove(last)
-        state.hang_up = None
+        state.hang_up, state.grace = None, 0.0
         state.connections.append(Connection(peer, wire))
         return state.connections[-1]
 
@@ -114,7 +114,7 @@ class Heartbeat:
         if connection.wire is None or state.lost:
             self.lose(connection.peer, reason, detail)
         elif by_peer and not (state.hang_up and state.grace > 0):
-            state.hang_up, state.grace = (reason, detail), GRACE_SECONDS
+            state.hang_up, state.grace = (reason, detail), max(state.grace, GRACE_SECONDS)
 
     def expect(self, peer: int, seconds: float) -> None:
         """Give a peer that has hung up so much longer to be heard from."""
