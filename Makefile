@@ -56,7 +56,7 @@ simulate: $(VENV)-test/ready ## seeded programs: the protocol under faults (ARGS
 	$(TEST) -m scripts.simulation $(ARGS)
 	$(TEST) -m pytest -q -n 3 tests/differential --seeds=$(SEEDS)
 
-fuzz: ## fuzz the C that reads frames; needs clang
+fuzz: ## fuzz the C that reads from peers; needs clang
 	scripts/fuzz $(ARGS)
 
 sanitize: $(VENV)-test/ready ## the native tests under ASan, UBSan and TSan; Linux

@@ -43,7 +43,7 @@ class _Socket:
         self.far = self
         self.is_reset = False
         self._end, self._cable, self._dial = end, cable, cable.dials
-        self._inbox = bytearray()
+        self.inbox = bytearray()
         self._queued, self._free_at = 0, 0.0
 
     def send_nowait(self, parts: Sequence[Bytes]) -> int:
@@ -61,15 +61,15 @@ class _Socket:
     def receive_nowait(self, buffer: memoryview) -> int | None:
         if self.is_reset:
             raise ConnectionResetError
-        count = min(len(buffer), len(self._inbox))
-        buffer[:count] = self._inbox[:count]
-        del self._inbox[:count]
+        count = min(len(buffer), len(self.inbox))
+        buffer[:count] = self.inbox[:count]
+        del self.inbox[:count]
         return count or None
 
     def _deliver(self, segment: bytes) -> None:
         if self._cable.dials == self._dial:
             self._queued -= len(segment)
-            self.far._inbox += segment
+            self.far.inbox += segment
             self.far._end.work()
             self._end.work()
 

@@ -1,6 +1,7 @@
 """Small collectives over real extra links. The simulation has the races."""
 
 import asyncio
+import socket
 import time
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import nuvec
 from nuvec import Options
 from nuvec.api.group import session_of
+from nuvec.api.internal import injector_of
 from nuvec.net.stream import PlainStream
 from nuvec.testing.job import Job
 from nuvec.wire.control import heartbeat_interval
@@ -62,6 +64,17 @@ async def test_an_aborted_tag_can_be_used_again_after_a_barrier(transport, size)
 
     async with running(transport, size) as ranks:
         await ranks.each(retry)
+
+
+@pytest.mark.parametrize("transport", [NATIVE_TCP, STREAM], ids=str)
+async def test_an_idle_extra_link_that_is_reset_is_dialled_again(transport):
+    async with running(transport, 4) as ranks:
+        (wire,) = injector_of(ranks[0]).mender_of(2).wires
+        for stream in (first := wire.connections):
+            stream.socket.shutdown(socket.SHUT_RDWR)
+        parts = Ranks(await ranks.each(lambda group: group.split(group.rank % 2)))
+        assert await parts.each(lambda group: group.all_sum(1)) == [2] * 4
+        assert wire.connections is not first
 
 
 async def test_a_dial_that_is_dropped_before_its_hello_is_no_cause_for_a_warning(caplog):

@@ -1,13 +1,17 @@
 """A link outlives its connections. tests/system/network has the same with the kernel's cables."""
 
 import asyncio
+import dataclasses
 import signal
 
 import numpy as np
 import pytest
 
 import nuvec
+from nuvec.api.internal import injector_of
+from nuvec.net import service
 from nuvec.wire.heartbeat import GRACE_SECONDS
+from tests.support.clusters import NATIVE_TCP, running
 from tests.support.cuts import Detour
 from tests.support.processes import join
 from tests.support.programs import MIB, log_to_output
@@ -81,6 +85,24 @@ async def test_a_pair_forms_over_the_wire_that_answers_and_adds_the_other_later(
         detour.reset(0, for_good=True)
         async with Traffic(job):
             pass
+
+
+@pytest.mark.parametrize("wrong", ["key", "instance"])
+async def test_only_the_groups_own_rank_resumes_a_wire(wrong):
+    async def resume_as_another(route):
+        if wrong == "key":
+            route._options = dataclasses.replace(route._options, key="another " * 4)
+        else:
+            route._terms = dataclasses.replace(route._terms, instance=bytes(range(16)))
+        return await route.resume(lambda: None)
+
+    async with running(NATIVE_TCP, 3) as ranks:
+        (wire,) = injector_of(ranks[0]).mender_of(1).wires
+        (far,) = injector_of(ranks[1]).mender_of(0).wires
+        before = far.connections
+        assert await asyncio.wrap_future(service.spawn(resume_as_another(wire.route))) is None
+        assert await ranks.each(lambda group: group.all_sum(1)) == [3] * 3
+        assert far.connections is before
 
 
 async def _send_then_scribble():

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import shlex
 import subprocess
 from pathlib import Path
@@ -77,6 +78,24 @@ def test_a_receipt_for_what_was_never_sent_is_refused(confirmed, arrived):
     schedule.commit(0, 0, 10, 0.0)
     with pytest.raises(ProtocolError, match="more than was sent"):
         schedule.receipt(0, confirmed, arrived, 0, 0.0)
+
+
+def test_any_header_is_taken_or_refused_with_a_protocol_error():
+    rng, outcomes = random.Random(0), set()
+    edges = [0, 0, 0, 0, 1, 5, pieces.MAX_PIECE + 1, pieces.WINDOW, (1 << 32) - 1]
+    for _ in range(200):
+        with Link(World(0), [Cable(1e6, 0)] * rng.randint(1, 2)).running() as link:
+            link.send(100)
+            end, buffer = link.ends[0], memoryview(bytearray(64))
+            try:
+                for _ in range(4):
+                    position = rng.choice([*edges, pieces.PROBE, pieces.PROBE - 1])
+                    header = pieces.HEADER.pack(position, *rng.choices(edges, k=4))
+                    rng.choice(end.sockets).inbox += header + rng.randbytes(rng.choice([0, 1, 5]))
+                    outcomes.add(bool(end.wires.receive_nowait(buffer)))
+            except ProtocolError as error:
+                outcomes.add(str(error))
+    assert len(outcomes) == 5  # bytes, none, and each of the three refusals
 
 
 @pytest.mark.parametrize("mutant", mutants.WIRE_MUTANTS)
