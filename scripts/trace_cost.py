@@ -28,7 +28,7 @@ async def another(group: nuvec.Group) -> nuvec.Group:
 
 
 async def turn(group: nuvec.Group) -> float:
-    """The mean call. The fast path's calls are recorded in batches, which a median would miss."""
+    """The mean call. Calls are written out in batches, which a median would miss."""
     x, start = np.ones(1024, np.float32), time.perf_counter()
     for _ in range(CALLS):
         await group.all_sum(x)

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import gc
 
 import numpy as np
 import pytest
 
 import nuvec
 from nuvec import AbortedError, GroupTimeoutError, MismatchError, PeerLostError
+from nuvec.runtime.operations import Reception
 from tests.support.clusters import running
-from tests.support.internals import busy_tags
+from tests.support.internals import busy_tags, communicator_of
 from tests.support.values import MIB, assert_same, eventually, sample
 
 
@@ -110,3 +112,15 @@ async def test_recv_any_goes_on_while_any_sender_is_left(tcp):
         assert [await waiting, await ranks[0].recv_any()] == [(3, "first"), (3, "last")]
         with pytest.raises(PeerLostError, match="has left"):
             await ranks[0].recv_any()
+
+
+async def test_recv_any_keeps_no_message_for_the_collector_to_free(tcp):
+    async with running(tcp, 2) as (sender, receiver):
+        gc.disable()
+        try:
+            await sender.send(np.ones(8), 1)
+            await receiver.recv_any()
+            kept = [each for each in gc.get_objects() if isinstance(each, Reception)]
+            assert not [each for each in kept if each.communicator is communicator_of(receiver)]
+        finally:
+            gc.enable()

@@ -20,7 +20,7 @@ SUM_BYTES = 4096
 
 
 async def sums(group, tag=None):
-    """The bits of several, since only a repeated call takes the fast path."""
+    """The bits of several, since only a repeated call is started in C."""
     x = np.random.default_rng(group.rank).normal(size=SUM_BYTES // 4).astype("f4")
     return {(await group.all_sum(x, tag=tag)).tobytes() for _ in range(8)}
 

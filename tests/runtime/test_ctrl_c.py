@@ -165,7 +165,7 @@ async def test_ctrl_c_at_any_line_of_a_fault_leaves_the_group_whole():
             faults.delay(receiver, 0)
 
         for line in itertools.count(1, 3):
-            for _ in range(3):  # The last ones take the fast path, which the fault has to close.
+            for _ in range(3):  # The last ones are started in C.
                 wait(sender.send(ONE, 0))
                 wait(receiver.recv_array(1))
             with handled_by(signal.default_int_handler):

@@ -45,6 +45,12 @@ class AnyReception(Defaults):
     def abandon(self) -> None:
         if not self._session.forked:
             self._session.do(self._wildcard.abandon)
+            self._session.do(self._unlink)
+
+    def _unlink(self) -> None:
+        """The circle would keep its message until the collector came."""
+        for receive in self._receives:
+            receive.wildcard = None
 
     def _start(self) -> None:
         self._receives = self._make_receives()
@@ -68,5 +74,7 @@ class AnyReception(Defaults):
             receive.waker = waker
             driver.collect(receive.topic)
         driver.perform()
-        chosen = cast(Reception | None, wildcard.chosen)
+        chosen = cast("Reception | None", wildcard.chosen)
+        if chosen is not None:
+            self._unlink()
         return chosen is not None and chosen.owner.claim(chosen, waker)
