@@ -17,6 +17,7 @@ from scripts.bench.case import KIB
 from scripts.bench.forms import FORMS, Form
 
 _CALLS = 64  # in a sample, of a small call
+_LEAST_IN_A_SERVICE = 20  # batches
 _batches = itertools.count()
 
 
@@ -28,7 +29,8 @@ async def run(adapter: Adapter, name: str, batches: int) -> tuple[list[float], i
     np.empty(4096 * KIB, np.uint8)
     if form.place == "service":
         serve = _in_a_handler if adapter.is_async else _in_a_step
-        return await serve(adapter, form, batches)
+        # Starting a service fills most of a turn, which would leave only its first, cold batches.
+        return await serve(adapter, form, max(batches, _LEAST_IN_A_SERVICE))
     return await _time(adapter, form, group, batches)
 
 
