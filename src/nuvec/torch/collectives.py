@@ -50,8 +50,8 @@ class Output:
 
 def all_reduce(group: nuvec.Group, tensor: Tensor, op: Any, timeout: float) -> Part:
     array, write_back = writable(tensor, True)
-    name = _reduction(op.op.value, array.dtype)
-    return group.all_reduce(array, name, array, timeout=timeout), write_back
+    name, then = _reduction(group, op, array, write_back)
+    return group.all_reduce(array, name, array, timeout=timeout), then
 
 
 def all_reduce_coalesced(
@@ -62,14 +62,17 @@ def all_reduce_coalesced(
     _require(bool(tensors), "all_reduce_coalesced needs at least one tensor")
     outputs = [Output(tensor, keep=True) for tensor in tensors]
     joined = np.concatenate(_of_one_dtype([output.array for output in outputs]))
-    name = _reduction(op.op.value, joined.dtype)
-    return group.all_reduce(joined, name, joined, timeout=timeout), partial(_cut, outputs)
+    name, then = _reduction(group, op, joined, partial(_cut, outputs))
+    return group.all_reduce(joined, name, joined, timeout=timeout), then
 
 
 def reduce(group: nuvec.Group, tensor: Tensor, op: Any, root: int, timeout: float) -> Part:
     array, write_back = writable(tensor, True)
-    name, is_root = _reduction(op.op.value, array.dtype), _rank(group, root) == group.rank
-    return group.reduce(array, name, root, array, timeout=timeout), write_back if is_root else None
+    (name, then), is_root = (
+        _reduction(group, op, array, write_back),
+        _rank(group, root) == group.rank,
+    )
+    return group.reduce(array, name, root, array, timeout=timeout), then if is_root else None
 
 
 def reduce_scatter(
@@ -78,9 +81,9 @@ def reduce_scatter(
     out, write_back = writable(output)
     parts = _one_per_rank(group, [read(tensor) for tensor in inputs], out.dtype)
     _same_length(parts[group.rank], out)
-    name, counts = _reduction(op.op.value, out.dtype), [len(part) for part in parts]
+    (name, then), counts = _reduction(group, op, out, write_back), [len(part) for part in parts]
     call = group.reduce_scatter(np.concatenate(parts), name, out, counts=counts, timeout=timeout)
-    return call, write_back
+    return call, then
 
 
 def reduce_scatter_single(
@@ -90,19 +93,37 @@ def reduce_scatter_single(
     for output, tensor in _pairs(outputs, inputs):
         (out, write_back), x = writable(output), read(tensor)
         _check_shares(group, whole=x, share=out)
-        checked.append((x, _reduction(op.op.value, x.dtype), out, write_back))
+        checked.append((x, out, *_reduction(group, op, out, write_back)))
     return [
-        (group.reduce_scatter(x, name, out, timeout=timeout), write_back)
-        for x, name, out, write_back in checked
+        (group.reduce_scatter(x, name, out, timeout=timeout), then)
+        for x, out, name, then in checked
     ]
 
 
+def _reduction(group: nuvec.Group, op: Any, out: NDArray, then: Any) -> tuple[Any, Any]:
+    """nuvec's name for `op`, and what to call once `out` has the result, which ends in `then`."""
+    name = _name_of(op.op.value, out.dtype)
+    if name != "integer mean":
+        return name, then
+
+    def divide(result: NDArray) -> None:
+        # As under NCCL, the sum is divided, and rounded toward zero.
+        size = np.array(group.size, f"{out.dtype.kind}8")
+        out[...] = (out - np.fmod(out, size)) // size
+        if then:
+            then(result)
+
+    return "sum", divide
+
+
 @functools.cache
-def _reduction(number: int, dtype: DType) -> Any:
-    """nuvec's name for a `ReduceOp`, if it can be used on `dtype`."""
+def _name_of(number: int, dtype: DType) -> str:
+    """The name of a `ReduceOp`, if it can be used on `dtype`."""
     kind = next(name for name, member in _KINDS.items() if member.value == number)
     if kind not in _NAMES:
         raise left_out(f"ReduceOp.{kind}")
+    if kind == "AVG" and dtype.kind in "iu":
+        return "integer mean"
     try:
         dtypes.element_of(dtype, dtypes.REDUCTIONS[_NAMES[kind]])
     except TypeError:
@@ -166,6 +187,20 @@ def gather(
         _same_length(x, _one_per_rank(group, [target.array for target in targets], x.dtype)[root])
         store = partial(_fill_each, "gather", targets)
     return group.gather(x, root, timeout=timeout), store
+
+
+def gather_single(
+    group: nuvec.Group, output: Tensor, tensor: Tensor, root: int, timeout: float
+) -> Part:
+    shares: Sequence[Tensor] = []
+    if _rank(group, root) == group.rank:
+        _require(output.is_contiguous(), "the output of gather_single must be contiguous")
+        shares = output.view(-1).tensor_split(group.size)
+        _require(
+            output.numel() == group.size * tensor.numel(),
+            f"{output.numel()} elements are not {group.size} shares of {tensor.numel()}",
+        )
+    return gather(group, shares, tensor, root, timeout)
 
 
 def scatter(

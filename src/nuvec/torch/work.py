@@ -75,7 +75,7 @@ class Finished(dist.Work):  # type: ignore[misc]
         return _outcome(self._outputs, self._error)
 
     def get_future(self) -> Any:
-        promise, future = _new_future()
+        promise, future = _new_future(self._outputs)
         promise.set_result((self._outputs, None))
         return future
 
@@ -145,7 +145,7 @@ class Work(Finished):
         with self._lock:
             is_late = self._future is None and self._has_outcome
             if self._future is None:
-                self._promise, self._future = _new_future()
+                self._promise, self._future = _new_future(self._outputs)
         if is_late:
             self._promise.set_result((self._outputs, self._error))
         self.drive_in_background()
@@ -271,11 +271,13 @@ def _interrupted() -> RuntimeError:
     return RuntimeError("the call was cancelled by Ctrl-C")
 
 
-def _new_future() -> tuple[Any, Any]:
+def _new_future(outputs: list[Tensor]) -> tuple[Any, Any]:
     """A promise that takes the outputs and an error, and the future that gives or raises them."""
+    # With its devices, a future makes a waiter's stream wait for what its callbacks have queued.
+    devices = list({tensor.device for tensor in outputs if tensor.is_cuda})
     # C++ sees a failure only where a callback raised. It would take the error given to
     # `set_exception` for tensors, and crash.
-    promise = torch.futures.Future()
+    promise = torch.futures.Future(devices=devices)
     return promise, promise.then(lambda done: _outcome(*done.value()))
 
 

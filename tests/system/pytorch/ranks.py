@@ -9,6 +9,12 @@ import torch.distributed as dist
 
 from tests.support.forming import KEY
 
+HAS_BACKENDS = torch.__version__ >= (2, 14)  # that are written in Python
+
+if torch.__version__ < (2, 13):  # The tests use the newer names.
+    dist.all_gather_single = dist.all_gather_into_tensor
+    dist.reduce_scatter_single = dist.reduce_scatter_tensor
+
 
 def take_place(rank, size, variables):
     torch.set_num_threads(1)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from tests.system.pytorch import calls, ranks, wrong_calls
 from tests.system.pytorch.calls import values
 
-ONLY_NUVEC_CAN = re.compile(r"reduce\w* (PRODUCT|MIN|MAX) complex64")
+ONLY_NUVEC_CAN = re.compile(r"reduce\w* (PRODUCT|MIN|MAX) complex64|\w+ AVG u?int\d+")
 
 
 def kinds(results):
@@ -40,9 +40,9 @@ async def test_a_wrong_call_raises_as_on_gloo_and_leaves_the_group_working(on_bo
     for ours, theirs in zip(*await on_both(3, wrong_calls.run), strict=True):
         for name in wrong_calls.WRONG:
             assert isinstance(theirs[name], Exception), name
-            expected = (
-                RuntimeError if isinstance(theirs[name], RuntimeError) else type(theirs[name])
-            )
+            # Which of these two gloo raises for one mistake depends on torch's version.
+            either = (RuntimeError, IndexError)
+            expected = either if isinstance(theirs[name], either) else type(theirs[name])
             assert isinstance(ours[name], expected), name
     job = await start(2)
     await job[0].run(wrong_calls.run)
@@ -98,7 +98,33 @@ def expanded_tensors():
     assert x.equal(values(1, 2, 1).expand(2, 3))
 
 
-@pytest.mark.parametrize("program", [uneven_lists, tensors_with_gaps, expanded_tensors])
+def means_of_integers():
+    """NCCL's: the sum, divided and rounded toward zero."""
+    rank, mean = dist.get_rank(), dist.ReduceOp.AVG
+    for dtype, rows, expected in [
+        (
+            torch.int64,
+            [[2**60 + 1, -3, 3], [2**60 + 1, -3, 3], [2**60 + 1, -2, 2]],
+            [2**60 + 1, -2, 2],
+        ),
+        (torch.int8, [[-128, 1, 0], [0, 1, 0], [0, 1, -1]], [-42, 1, 0]),
+        (torch.uint8, [[200, 1, 0], [50, 1, 0], [5, 0, 0]], [85, 0, 0]),
+    ]:
+        x = torch.tensor(rows[rank], dtype=dtype)
+        dist.all_reduce(whole := x.clone(), mean)
+        dist.all_reduce(gapped := torch.stack([x, x], 1)[:, 0], mean, async_op=True).wait()
+        dist.all_reduce_coalesced(joined := [x.clone(), x.clone()], mean)
+        assert [each.tolist() for each in (whole, gapped, *joined)] == [expected] * 4
+        dist.reduce(at_root := x.clone(), 1, mean)
+        assert at_root.tolist() == (expected if rank == 1 else rows[rank])
+        dist.reduce_scatter_single(share := x.new_zeros(1), x, mean)
+        dist.reduce_scatter(listed := x.new_zeros(1), list(x.split(1)), mean)
+        assert share.item() == listed.item() == expected[rank]
+
+
+@pytest.mark.parametrize(
+    "program", [uneven_lists, tensors_with_gaps, expanded_tensors, means_of_integers]
+)
 async def test_it_takes_what_gloo_does_not(program, start):
     await (await start(3)).run(program)
 
@@ -111,7 +137,6 @@ def left_out():
         "PREMUL_SUM": lambda: dist.all_reduce(x, dist._make_nccl_premul_sum(2.0)),
         "DTensor": lambda: dist.all_reduce(DTensor.from_local(x, init_device_mesh("cpu", (1,)))),
         "2 tensors": lambda: world.allreduce([x, x]),
-        "monitored_barrier": world.monitored_barrier,
         "split_group": world.split_group,
         "_coalescing_manager": dist._coalescing_manager(device=x.device).__enter__,
     }

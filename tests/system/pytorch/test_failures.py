@@ -94,7 +94,7 @@ async def test_a_tensor_that_does_not_fit_what_came_is_a_mismatch(start):
 
 
 def shorten_timeout():
-    dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
 
 
 def barrier_with_timeout():
@@ -107,9 +107,16 @@ async def test_the_groups_timeout_bounds_a_collective_and_names_who_is_late(call
     assert_caused([await job[0].run(outcome, call)], "GroupTimeoutError", "rank 1")
 
 
-async def test_a_barrier_has_a_timeout_of_its_own(start):
+def monitored_barrier():
+    (dist if ranks.HAS_BACKENDS else dist.group.WORLD).monitored_barrier(
+        timeout=timedelta(seconds=0.2)
+    )
+
+
+@pytest.mark.parametrize("call", [barrier_with_timeout, monitored_barrier])
+async def test_a_barrier_has_a_timeout_of_its_own(call, start):
     job = await start(2)
-    assert_caused([await job[0].run(outcome, barrier_with_timeout)], "GroupTimeoutError", "rank 1")
+    assert_caused([await job[0].run(outcome, call)], "GroupTimeoutError", "rank 1")
 
 
 @pytest.mark.parametrize("src", [1, None])
