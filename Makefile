@@ -7,6 +7,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 RANKS ?= 2
 PORT ?= 8000
 SEEDS ?= 1000
+TORCH ?= 2.14.1
 ARGS ?=
 
 # The tests start hundreds of processes, which would each compile nuvec again.
@@ -17,10 +18,11 @@ TEST := $(VENV)-test/bin/python
 LINT := $(VENV)-lint/bin/python
 SERVE := $(VENV)-serve/bin/python
 PEERS := $(VENV)-peers/bin/python
+TORCH_PATH := $(VENV)-torch-$(TORCH)
 NEEDS_PEERS := frameworks mlx models launchers server serving plugin pytorch
 
 .PHONY: help demo test lint docs stubs serve bench chaos simulate fuzz sanitize clean
-.PHONY: test-peers test-large test-network test-rdma test-arm test-install
+.PHONY: test-peers test-torch test-large test-network test-rdma test-arm test-install
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 14
@@ -67,6 +69,11 @@ test-peers: $(VENV)-peers/ready $(VENV)-serve/ready ## with real MLX, PyTorch, l
 	SERVER_PYTHON=$(abspath $(SERVE)) \
 		$(PEERS) -m pytest -q $(addprefix tests/system/,$(NEEDS_PEERS)) scripts/examples $(ARGS)
 
+test-torch: $(VENV)-peers/ready $(TORCH_PATH)/ready ## the backend on another version of PyTorch (TORCH=)
+	PYTHONPATH=$(abspath $(TORCH_PATH)) $(PEERS) -c \
+		'import torch; assert torch.__version__.startswith("$(TORCH)"), torch.__version__'
+	PYTHONPATH=$(abspath $(TORCH_PATH)) $(PEERS) -m pytest -q tests/system/pytorch $(ARGS)
+
 test-large: $(VENV)-test/ready ## arrays over 2 GiB, and a million tags
 	$(TEST) -m pytest -q tests/system/large $(ARGS)
 
@@ -84,6 +91,11 @@ test-install: $(VENV)-peers/ready ## install from a wheel, a git URL and with no
 
 clean: ## remove the virtual environments and what was built
 	rm -rf $(VENV)-* build dist src/*.egg-info src/nuvec/*.so
+
+# It goes in front of the peers' environment, which then need not be installed twice.
+$(TORCH_PATH)/ready: | $(VENV)-peers/ready
+	$(PEERS) -m pip install -q --no-compile --upgrade --target $(@D) torch==$(TORCH)
+	@touch $@
 
 # All environments share the C parts in src/nuvec. Old ones would hide a build that fails.
 .PRECIOUS: $(VENV)-%/ready

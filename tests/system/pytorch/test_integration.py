@@ -124,10 +124,9 @@ def differences(actual, expected):
 
 
 async def test_results_are_the_same_while_a_tool_watches(start):
-    job = await start(2)
-    expected = await job.run(some_cases, warnings.catch_warnings)
+    expected = await (await start(2)).run(some_cases, warnings.catch_warnings)
     for tool in (CommDebugMode, torch.profiler.profile):
-        assert not differences(await job.run(some_cases, tool), expected)
+        assert not differences(await (await start(2)).run(some_cases, tool), expected)
 
 
 def through_c10ds_operators():

@@ -89,13 +89,19 @@ def compiled_calls(folder):
         dist.all_reduce(x := x + dist.get_rank())
         work = dist.all_reduce(x := x * 2, async_op=True)
         work.wait()
-        dist.group.WORLD.broadcast(x := x + dist.get_rank(), 1).get_future().wait()
+        dist.broadcast(x := x + dist.get_rank(), 1, async_op=True).get_future().wait()
         dist.barrier()
         return x + 1
 
     result = torch.compile(calls, backend="aot_eager")(torch.ones(2))
-    assert result.tolist() == [8, 8]
-    return [result]
+    assert result.tolist() == [14, 14]  # (3 * 2 * 2 + 1) + 1
+
+    def in_one_graph(x):
+        dist.all_reduce(x := x + dist.get_rank())
+        dist.all_gather_single(whole := torch.empty(4), x)
+        return whole + 1
+
+    return [result, torch.compile(in_one_graph, backend="aot_eager", fullgraph=True)(result)]
 
 
 def run(program, folder):
