@@ -141,7 +141,7 @@ static bool start(attempt *self) {
     nv_buffer header = {(uint8_t *)&self->header,
                         offsetof(nv_call_header, text) + strlen(self->header.text)};
     self->op = nv_strand_start(strand, &self->program, sender, receiver, header, eager_limit,
-                                 call->input, call->output);
+                               call->input, call->output);
     return self->op || run_out_of_memory(self);
 }
 

@@ -53,7 +53,7 @@ static nv_op *start(nv_strand *self, const nv_program *program, uint8_t kind, in
 }
 
 nv_op *nv_strand_start(nv_strand *self, const nv_program *program, int sender, int receiver,
-                         nv_buffer call, int64_t eager_limit, const void *input, void *output) {
+                       nv_buffer call, int64_t eager_limit, const void *input, void *output) {
     return start(self, program, 0, sender, receiver, call, eager_limit, input, output);
 }
 
@@ -94,7 +94,7 @@ static bool make_note_program(nv_program *program, int action, int link, int lin
 /* Life cycle */
 
 nv_strand *nv_strand_new(nv_engine *engine, const uint8_t *tag, int rank, int size,
-                             const int *links, nv_strand_limits limits) {
+                         const int *links, nv_strand_limits limits) {
     nv_strand *self = malloc(sizeof *self);
     nv_member *members = calloc((size_t)size, sizeof *members);
     if (!self || !members) {
@@ -103,8 +103,8 @@ nv_strand *nv_strand_new(nv_engine *engine, const uint8_t *tag, int rank, int si
         return NULL;
     }
     *self = (nv_strand){.caller = {.rank = rank, .size = size}, .engine = engine,
-                          .limits = limits, .members = members, .serial = FIRST_SERIAL,
-                          .deadline = INFINITY};
+                        .limits = limits, .members = members, .serial = FIRST_SERIAL,
+                        .deadline = INFINITY};
     memcpy(self->tag, tag, NV_TAG_BYTES);
     bool made = true;
     for (int peer = 0; made && peer < size; peer++) {

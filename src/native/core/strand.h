@@ -94,7 +94,7 @@ typedef struct {
 
 /* `links` has the engine's link to each rank. NULL if out of memory. */
 nv_strand *nv_strand_new(nv_engine *engine, const uint8_t *tag, int rank, int size,
-                             const int *links, nv_strand_limits limits);
+                         const int *links, nv_strand_limits limits);
 /* No call may be in flight. */
 void nv_strand_free(nv_strand *self);
 
@@ -106,7 +106,7 @@ void nv_strand_fail(nv_strand *self, const nv_cause *cause);
 /* Queues an operation for a collective, or for a message from `sender` to `receiver`. Returns NULL
  * if out of memory. */
 nv_op *nv_strand_start(nv_strand *self, const nv_program *program, int sender, int receiver,
-                         nv_buffer call, int64_t eager_limit, const void *input, void *output);
+                       nv_buffer call, int64_t eager_limit, const void *input, void *output);
 
 /* Why nothing more will come from a member, or NULL. */
 const nv_cause *nv_member_cause(nv_member *member);

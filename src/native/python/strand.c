@@ -14,7 +14,7 @@ typedef struct {
 
 /* `members` has each rank's link and name. */
 static bool open_strand(StrandObject *self, const uint8_t *tag, int rank, PyObject *members,
-                          nv_strand_limits limits, int *links, const char **names) {
+                        nv_strand_limits limits, int *links, const char **names) {
     nv_engine *engine = self->owner->engine;
     int size = (int)PyList_Size(members);
     for (int i = 0; i < size; i++) {
