@@ -18,6 +18,7 @@ from tests.support.namespaces import visiting
 KEY = "0123456789abcdef" * 4
 OTHER_KEY = "fedcba9876543210" * 4
 RELAY_PORT = 4000
+MULTICAST = ("224.0.0.251", 5353)
 GREETING, SPAKE, GUESS = 17, 33, 80  # bytes
 AS_NOBODY = ("setpriv", "--bounding-set=-dac_override,-dac_read_search")
 # The command, under another host name, and after a line of Python.
@@ -140,13 +141,65 @@ async def test_a_code_gives_the_key_once_however_it_is_typed(network):
     a, b, c = network(3)
     offer = await a.offer()
     typed = offer.code.lower().replace("0", "o").replace("1", "l").split("-")
-    await (await b.start(*typed, "--address", a.address)).ends(0, "Paired with 'a' (10.0.0.1)")
-    await offer.ends(0, "Wrote a new key", "Paired with 'b' (10.0.0.2)")
+    await (await b.start(*typed, "--address", a.address)).ends(0, "Paired with a (10.0.0.1)")
+    await offer.ends(0, "Wrote a new key", "Paired with b (10.0.0.2)")
     key = a.file.read_text().strip()
     assert re.fullmatch("[0-9a-f]{64}", key) and a.has(key) and b.has(key)
     assert stat.S_IMODE(b.file.parent.stat().st_mode) == 0o700
     await (await c.fetch(offer.code, a)).ends(1, "nobody is waiting with that code")
     assert not c.file.exists()
+
+
+@pytest.mark.parametrize("link_local", [False, True], ids=["IPv4", "link-local"])
+async def test_pairings_at_once_are_found_by_their_codes_and_do_not_mix(network, link_local):
+    a, b, c, d, e = network(5, link_local)
+    b.give(KEY)
+    offers = await asyncio.gather(a.offer(), a.offer(), b.offer())  # a has no key yet
+    runs = [await each.start(offer.code) for each, offer in zip((c, d, e), offers, strict=True)]
+    for run, name in zip(offers + runs, "cdeaab", strict=True):
+        await run.ends(0, f"Paired with {name} (")
+    key = a.file.read_text().strip()
+    assert key != KEY and a.has(key) and c.has(key) and d.has(key) and e.has(KEY)
+
+
+async def test_without_multicast_the_error_names_the_option_that_then_works(network, machines):
+    a, b = network(2)
+    machines._filter(1, "udp dport 5353 drop\n")
+    offer = await a.offer()
+    briefly = "import nuvec.cli.pair.meeting as m; m.SEARCH_SECONDS = 1"
+    await (await b.start(offer.code, first=briefly)).ends(1, "no machine announces", "--address")
+    await (await b.fetch(offer.code, a)).ends(0)
+    await offer.ends(0)
+
+
+async def test_only_the_label_is_announced_and_false_announcements_do_no_harm(network, machines):
+    a, b, c = network(3)
+    with visiting(c.namespace):
+        ear = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ear).bind(MULTICAST)
+        membership = socket.inet_aton(MULTICAST[0]) + socket.inet_aton(c.address)
+        ear.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, membership)
+        ear.setblocking(False)
+        offer, packet = await a.offer(), b""
+        while f"label={offer.code[:4]}".encode() not in packet:
+            packet = await asyncio.get_running_loop().sock_recv(ear, 1500)
+        assert not re.search(f"{offer.code[5:9]}-?{offer.code[10:]}".encode(), packet)
+
+        # The same announcement from many addresses, whose port takes callers and says nothing.
+        speakers = []
+        with visiting(c.namespace):
+            stack.enter_context(socket.create_server(("", offer.port), backlog=1024))
+            for host in (f"10.0.0.{number}" for number in range(100, 140)):
+                machines.ip(2, f"address add {host}/24 dev uplink")
+                speakers.append(stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)))
+                speakers[-1].bind((host, 0))
+        fetch = await b.start(offer.code)
+        while fetch.process.returncode is None:
+            for speaker in speakers:
+                speaker.sendto(packet, MULTICAST)
+            await asyncio.sleep(0.2)
+    await fetch.ends(0, "Paired with a")
 
 
 async def test_one_wrong_guess_ends_the_code(network):
@@ -293,9 +346,12 @@ async def test_an_unreadable_key_file_needs_force_and_costs_no_code(network, con
 async def test_names_are_shown_as_plain_text(network):
     a, b = network(2)
     a.name, b.name = "a\x1b[2J\r\nPaired", "b\u202e\udcff" + "\u00e9" * 29
-    offer = await a.offer()
-    await (await b.fetch(offer.code, a)).ends(0, r"a\x1b[2J\r\nPaired")
-    await offer.ends(0, r"b\u202e")
+    # As an end that does not clean its own name.
+    raw = "import nuvec.cli.pair.exchange as e; "
+    raw += "e._own_name = lambda: os.fsencode(sys.argv[1]).ljust(64)"
+    offer = await a.offer(first=raw)
+    await (await b.fetch(offer.code, a, first=raw)).ends(0, "with a?[2J??Paired (")
+    await offer.ends(0, "with b?\u00e9")
 
 
 async def test_ctrl_c_ends_the_code_at_once(network):

@@ -18,7 +18,7 @@ from nuvec.cli.pair.codes import Code
 from nuvec.cli.pair.exchange import MAX_KEY_BYTES, Exchange, NotAuthenticError, Outcome
 from nuvec.config.addresses import Address
 from nuvec.config.keys import USER_FILE
-from nuvec.net import sockets
+from nuvec.net import macos, sockets
 
 CODE_SECONDS = 600.0
 _AGAIN_HERE = "That code is used up. Run `nuvec pair` again for a new one."
@@ -119,7 +119,15 @@ async def _fetch(code: Code, address: Address | None, force: bool) -> None:
 
 async def _reach(code: Code, address: Address | None) -> tuple[Exchange, Address]:
     if address is None:
-        raise UsageError("give the other machine's address with --address.")
+        try:
+            return await meeting.find(code)
+        except OSError as error:
+            allow = f" On this Mac, {macos.ALLOW_LOCAL_NETWORK}." * macos.is_this_machine()
+            raise _failure(
+                f"found nobody waiting with that code ({error}). Check the code, that `nuvec pair` "
+                "is still running on the other machine, and its firewall. Where multicast does not "
+                f"pass, as over a VPN, add --address and that machine's address.{allow}"
+            ) from None
     address = Address(address.host, address.port or code.port)
     try:
         return await meeting.greeted(address, code), address

@@ -12,9 +12,9 @@ goes on with one connection only, which leaves an impostor of the other end a si
 """
 
 import enum
-import socket
 
 from nuvec.cli.pair.codes import Code
+from nuvec.net import interfaces
 from nuvec.net.stream import Stream, receive_exactly
 
 MAX_KEY_BYTES = 1024
@@ -119,8 +119,8 @@ class Exchange:
 
 
 def _own_name() -> bytes:
-    return socket.gethostname().encode(errors="replace")[:_NAME_BYTES].ljust(_NAME_BYTES)
+    return interfaces.machine_name().encode()[:_NAME_BYTES].ljust(_NAME_BYTES)
 
 
 def _shown(name: bytes) -> str:
-    return repr(name.decode(errors="replace").strip())
+    return interfaces.plain(name.decode(errors="ignore").strip())

@@ -1,4 +1,7 @@
-"""How the two ends of a pairing get the one connection that counts, among any others."""
+"""How the two ends of a pairing get the one connection that counts, among any others.
+
+The command has no group, so its own loop takes the place of the service loop.
+"""
 
 import contextlib
 import errno
@@ -16,7 +19,9 @@ from nuvec.net import names, sockets
 from nuvec.net.stream import Stream
 
 ANSWER_SECONDS = 10.0  # for the other end's next message
-_MAX_CALLERS = 32
+SEARCH_SECONDS = 10.0
+_SERVICE = "nuvec-pair"
+_MAX_CONNECTIONS = 32
 _PORT_TRIES = 50
 _RETRY_PAUSE = 0.1
 _BEYOND_LOOPBACK = Options(insecure=True)  # Here the code does the work of a key.
@@ -40,7 +45,9 @@ def listening() -> Iterator[tuple[Code, socket.socket]]:
 
 
 async def first_guess(listener: socket.socket, code: Code) -> tuple[Exchange, Address]:
-    """The first caller to make a guess, not yet judged. Nobody else gets to make one."""
+    """Announce the label until a caller makes a guess. Nobody else then gets to make one."""
+    from nuvec.net import mdns
+
     guesses: list[tuple[Exchange, Address]] = []
     callers: dict[Stream, None] = {}  # oldest first
 
@@ -62,13 +69,14 @@ async def first_guess(listener: socket.socket, code: Code) -> tuple[Exchange, Ad
 
     try:
         async with anyio.create_task_group() as tasks:
+            tasks.start_soon(mdns.run, _SERVICE, lambda _: None, code.port, {"label": code.label})
             while True:
                 try:
                     stream, source = await sockets.accept(listener)
                 except OSError:  # short of descriptors or memory, until a caller is dropped
                     await anyio.sleep(_RETRY_PAUSE)
                     continue
-                if len(callers) >= _MAX_CALLERS:
+                if len(callers) >= _MAX_CONNECTIONS:
                     drop(next(iter(callers)))
                 callers[stream] = None
                 tasks.start_soon(hear, stream, source)
@@ -89,3 +97,39 @@ async def greeted(address: Address, code: Code) -> Exchange:
         stream.close()
         raise
     return exchange
+
+
+async def find(code: Code) -> tuple[Exchange, Address]:
+    """`greeted`, at the first address that announces the label and answers. Raises `OSError`."""
+    from nuvec.net import mdns
+
+    found: list[tuple[Exchange, Address]] = []
+    dials: dict[Address, anyio.CancelScope] = {}  # oldest first
+    why = "no machine announces it"
+
+    def on_heard(heard: mdns.Announcement) -> None:
+        address = Address(heard.address.host, code.port)
+        if heard.fields.get("label") == code.label and address not in dials:
+            if len(dials) >= _MAX_CONNECTIONS:
+                dials.pop(next(iter(dials))).cancel()
+            dials[address] = anyio.CancelScope()
+            tasks.start_soon(dial, address, dials[address])
+
+    async def dial(address: Address, scope: anyio.CancelScope) -> None:
+        nonlocal why
+        with scope:
+            try:
+                found.append((await greeted(address, code), address))
+                tasks.cancel_scope.cancel()
+            except OSError as error:
+                why = f"{address} announces it, but: {sockets.explain(error)}"
+                dials.pop(address, None)
+
+    with anyio.move_on_after(SEARCH_SECONDS):
+        async with anyio.create_task_group() as tasks:
+            await mdns.run(_SERVICE, on_heard)
+    for exchange, _ in found[1:]:
+        exchange.close()
+    if not found:
+        raise OSError(why)
+    return found[0]
