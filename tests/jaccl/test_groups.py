@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from nuvec import AuthenticationError, Backend, Options, PeerLostError, jaccl
+from nuvec.cli.doctor.self_test import operations
 from nuvec.engines.emulator import Cluster
-from scripts import check_jaccl
 from tests.support.forming import FORM_TIMEOUT, KEY, until
 
 TIMEOUT = 0.6
@@ -65,7 +65,7 @@ async def test_every_operation_is_right_and_every_cable_is_used(coordinator, siz
         async with groups_on(cluster, coordinator) as groups:
             assert {(g.backend, g.engine) for g in groups} == {(Backend.JACCL, "native")}
             allocated = cluster.resources()
-            await asyncio.gather(*(check_jaccl.check(g, [0, 4, 600_000]) for g in groups))
+            await asyncio.gather(*(operations.check(g, [0, 4, 600_000]) for g in groups))
             assert cluster.resources() == allocated
         for rank, peer in itertools.permutations(range(size), 2):
             for k in range(len(cluster.matrix[rank][peer])):

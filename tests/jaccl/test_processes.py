@@ -10,7 +10,7 @@ import textwrap
 import pytest
 
 from nuvec.engines.emulator import Cluster
-from tests.support.cables import ROOT, wait_until
+from tests.support.cables import wait_until
 from tests.support.forming import FORM_TIMEOUT
 
 PROGRAM = """
@@ -149,10 +149,3 @@ def test_exit_without_closing_delivers_what_was_sent_and_frees_everything(variab
     with Cluster(2) as cluster, job(cluster, coordinator, body) as ranks:
         assert list(map(last_words, ranks)) == ["", "4000000.0"]
         assert cluster.resources() == {}
-
-
-def test_the_owners_check_passes_and_runs_the_benchmark(variables):
-    command = [sys.executable, ROOT / "scripts/check_jaccl.py", "--emulated=2", "--quick"]
-    output = subprocess.check_output(command, text=True)
-    assert output.count("every result is right") == 2
-    assert "these figures say nothing about real hardware" in output

@@ -69,7 +69,7 @@ class _Run:
     guard: contextlib.ExitStack  # Closing it kills the group, and frees its number.
 
     def kill(self) -> None:
-        _signal_group(self.process_group, signal.SIGKILL)
+        signal_group(self.process_group, signal.SIGKILL)
         self.process.kill()  # It may have left the process group.
         self.process.wait()
 
@@ -123,7 +123,7 @@ class _Job:
         if not failures:
             return 128 + self._signals[0] if self._signals else 0
         rank, code = failures[0]
-        print(f"nuvec: rank {rank} {_describe(code)}", file=sys.stderr)
+        print(f"nuvec: rank {rank} {describe_exit(code)}", file=sys.stderr)
         return code if code > 0 else 128 - code
 
     def _restart_failed_ranks(self, max_restarts: int) -> None:
@@ -141,7 +141,9 @@ class _Job:
             self._discard(rank)
             self._exits.remove((rank, code))
             count = f"restart {restarts[rank]} of {max_restarts}"
-            self._relay.say(f"nuvec: rank {rank} {_describe(code)}; starting it again ({count})")
+            self._relay.say(
+                f"nuvec: rank {rank} {describe_exit(code)}; starting it again ({count})"
+            )
             self._start(rank)
 
     def _stop(self, seconds: float) -> None:
@@ -153,7 +155,7 @@ class _Job:
                     groups.add(pid)
         for number in (first, signal.SIGCONT):  # the second in case a rank is suspended
             for group in groups:
-                _signal_group(group, number)
+                signal_group(group, number)
         self._wait(lambda: self._finished() or len(self._signals) > 1, seconds)
         strays.kill(launch_report.VARIABLE, self._folder, os.getpid())
         for run in self._runs.values():
@@ -264,13 +266,13 @@ def _guarded_process_group(report: Path) -> Iterator[int]:
         yield watchdog.pid
 
 
-def _signal_group(process_group: int, number: int) -> None:
+def signal_group(process_group: int, number: int) -> None:
     # macOS answers EPERM where only zombies are left.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process_group, number)
 
 
-def _describe(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code > 0:
         return f"exited with status {code}"
     names = {member.value: member.name for member in signal.Signals}

@@ -11,7 +11,7 @@ KEY = "NUVEC_DISTRIBUTED_KEY"
 KEY_FILE = "NUVEC_DISTRIBUTED_KEY_FILE"
 USER_FILE = "~/.config/nuvec/key"
 
-_GENERATED = r"\b[0-9a-f]{64}\b"  # what `nuvec keygen` makes
+GENERATED = r"\b[0-9a-f]{64}\b"  # what `nuvec keygen` makes
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 
@@ -54,10 +54,10 @@ def _trimmed(text: str) -> str:
             "the key is empty. Make one with `nuvec keygen`, or to use none, leave no variable or "
             "file for it."
         )
-    if re.fullmatch(_GENERATED, bare := visible.strip(_QUOTES)):
+    if re.fullmatch(GENERATED, bare := visible.strip(_QUOTES)):
         return bare
     key = textfile.normalised(text).strip()
-    if re.search(_GENERATED, key) and (extra := _beside_the_key(key)):
+    if re.search(GENERATED, key) and (extra := _beside_the_key(key)):
         warnings.warn(
             f"the key's file or variable holds {extra}. All of it counts as the key, so a rank "
             "with any other text is refused. Keep only the key's 64 characters, as plain text.",

@@ -18,7 +18,7 @@ import time
 import numpy as np
 
 import nuvec
-from scripts import check_jaccl
+from nuvec.cli.doctor.self_test import operations
 
 SIZES = [0, 4, 8 << 10, 64 << 10, (1 << 20) + 4]
 _ports = itertools.count(20000)
@@ -46,14 +46,14 @@ def packets_sent(device):
 
 
 async def conform(group, report):
-    await check_jaccl.check(group, SIZES)
+    await operations.check(group, SIZES)
 
 
 async def sum_until_failure(group, report, counts, rounds=10_000):
     for report["right"] in range(rounds):
         count = counts[report["right"] % len(counts)]
-        every = check_jaccl.inputs(group.size, count, np.dtype("float32"), report["right"])
-        check_jaccl.expect("all_sum", await group.all_sum(every[group.rank]), every.sum(axis=0))
+        every = operations.inputs(group.size, count, np.dtype("float32"), report["right"])
+        operations.expect("all_sum", await group.all_sum(every[group.rank]), every.sum(axis=0))
     report["right"] = rounds
 
 

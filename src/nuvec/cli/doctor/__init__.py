@@ -3,6 +3,8 @@
 Run it as you would run your job: with the same variables, or under the same launcher. Alone, it
 shows what this rank would do and sends nothing to the others. With --connect on every rank, it
 forms the group and times each wire or cable alone. The exit status is 1 if there is a problem.
+
+With --self-test, it tries each part of nuvec on this machine, and prints a report for a bug report.
 """
 
 import argparse
@@ -19,7 +21,9 @@ from nuvec.net import service
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--connect", action="store_true", help="form the group, and time each of its links")
+    add_mode = parser.add_mutually_exclusive_group().add_argument
+    add_mode("--connect", action="store_true", help="form the group, and time each of its links")
+    add_mode("--self-test", nargs="*", metavar="CHECK", help="run every check, or those named")
     add(
         "--backend",
         choices=[backend.value for backend in Backend],
@@ -30,6 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.self_test is not None:
+        from nuvec.cli.doctor.self_test import report as self_test
+
+        return self_test.run(args.self_test, as_json=args.json)
     report = Report()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)

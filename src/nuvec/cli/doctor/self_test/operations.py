@@ -1,24 +1,17 @@
-"""Check every operation over JACCL, then run the benchmark.
+"""Checks a group's results against NumPy's: every collective, dtype and size of message."""
 
-Run it on each Mac at about the same time, with JACCL's variables set. The exit status is 0 only
-if every result was right.
-"""
-
-import argparse
 import asyncio
-import os
-import platform
-import sys
+from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 import nuvec
-from nuvec.cli.local_job import emulated_jaccl_environments
-from nuvec.cli.supervisor import run_ranks
-from nuvec.engines import verbs
+from nuvec.cli.doctor.self_test.verdicts import FailedError
 
-DTYPES = [
+DTYPES: list[np.dtype[Any]] = [
     np.dtype(name)
     for name in (
         *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -29,23 +22,19 @@ DTYPES = [
 SIZES = [0, 4, 4 << 10, 8 << 10, (16 << 10) + 4, 64 << 10, (256 << 10) + 4, 3 << 20, 32 << 20]
 
 
-class WrongResultError(Exception):
-    pass
-
-
 def expect(what: str, got: object, wanted: object) -> None:
     got, wanted = np.asarray(got), np.asarray(wanted)
     if (got.dtype, got.shape) != (wanted.dtype, wanted.shape) or got.tobytes() != wanted.tobytes():
-        raise WrongResultError(f"{what} of {wanted.dtype}{list(wanted.shape)} is wrong")
+        raise FailedError(f"{what} of {wanted.dtype}{list(wanted.shape)} is wrong")
 
 
-def inputs(size: int, count: int, dtype: np.dtype, seed: int = 0) -> np.ndarray:
+def inputs(size: int, count: int, dtype: np.dtype[Any], seed: int = 0) -> NDArray[Any]:
     """Every rank's array. The values are whole and small, so that any order sums them exactly."""
     top = max(2, 256 // size)
     return np.random.default_rng([count, seed]).integers(0, top, (size, count), "u1").astype(dtype)
 
 
-async def check_reductions(group: nuvec.Group, count: int, dtype: np.dtype) -> None:
+async def check_reductions(group: nuvec.Group, count: int, dtype: np.dtype[Any]) -> None:
     every = inputs(group.size, count, dtype)
     own = every[group.rank]
     expect("all_sum", await group.all_sum(own), every.sum(axis=0, dtype=dtype))
@@ -100,8 +89,8 @@ async def check_waking(group: nuvec.Group) -> None:
         expect("all_gather_object", await group.all_gather_object(group.rank), range(group.size))
 
 
-async def check(group: nuvec.Group, sizes: list[int]) -> None:
-    """Raises `WrongResultError`, or whatever the group does."""
+async def check(group: nuvec.Group, sizes: Sequence[int] = SIZES) -> None:
+    """Raises `FailedError`, or whatever the group does."""
     for dtype in DTYPES:
         await check_reductions(group, 3001, dtype)
     for byte_count in sizes:
@@ -110,35 +99,3 @@ async def check(group: nuvec.Group, sizes: list[int]) -> None:
     await check_cancelling(group)
     await check_waking(group)
     await group.barrier()
-
-
-async def check_this_rank(sizes: list[int]) -> None:
-    async with await nuvec.init_backend(strict=True, backend="jaccl") as group:
-        if group.size < 2:
-            raise nuvec.ConfigError("the device matrix has only one rank, so no cable is used")
-        device = "the emulated device" if verbs.is_emulated() else platform.platform()
-        print(f"rank {group.rank} of {group.size} has proved its cables, on {device}", flush=True)
-        await check(group, sizes)
-        print("every result is right", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--emulated", type=int, metavar="N", help="run N emulated ranks here")
-    parser.add_argument("--quick", action="store_true", help="leave out arrays over 1 MiB")
-    args = parser.parse_args()
-    if args.emulated is not None:
-        if args.emulated < 2:
-            parser.error("--emulated needs 2 ranks or more")
-        with emulated_jaccl_environments(args.emulated) as environments:
-            sys.exit(run_ranks([sys.executable, __file__, *["--quick"] * args.quick], environments))
-    try:
-        asyncio.run(check_this_rank([size for size in SIZES if size < 1 << 20 or not args.quick]))
-    except (nuvec.NuvecError, WrongResultError) as error:
-        sys.exit(f"{type(error).__name__}: {error}")
-    bench = [sys.executable, "-m", "nuvec", "bench", "--backend=jaccl"]
-    os.execv(sys.executable, bench + ["--sizes=4K,1M", "--iterations=5"] * args.quick)
-
-
-if __name__ == "__main__":
-    main()
