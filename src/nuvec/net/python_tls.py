@@ -16,6 +16,7 @@ from nuvec.net.tls_records import Sealer
 
 _CHUNK = 256 << 10  # bounds the ciphertext held in memory, and the time that the loop is held
 _READ_AHEAD = 64 << 10
+_RECORD = 16 << 10  # a shorter one ends what its sender had
 
 
 def listening_context(pem: bytes, password: bytes) -> ssl.SSLContext:
@@ -66,16 +67,28 @@ class EncryptedStream(Stream):
         return hashlib.sha256(self._tls.getpeercert(binary_form=True) or b"").digest()
 
     def _receive_into(self, buffer: memoryview) -> int:
-        while True:
+        buffer, filled = buffer[:_CHUNK], 0
+        while filled < len(buffer):  # A record at a time would cost the caller too many turns.
             try:
-                data = self._tls.read(min(len(buffer), _CHUNK))
+                data = self._tls.read(min(len(buffer) - filled, _RECORD))
             except ssl.SSLWantReadError:
+                try:
+                    count = self.socket.recv_into(self._space)
+                except OSError:
+                    if filled:  # If the connection is broken, the next read finds its end.
+                        break
+                    raise
                 # No close_notify is needed: a rank that leaves says so on its control connections.
-                if not self._incoming.write(self._space[: self.socket.recv_into(self._space)]):
-                    return 0
+                if not self._incoming.write(self._space[:count]):
+                    break
             else:
-                buffer[: len(data)] = data
-                return len(data)
+                if not data:
+                    break
+                buffer[filled : filled + len(data)] = data
+                filled += len(data)
+                if len(data) < _RECORD and not self._incoming.pending:
+                    break
+        return filled
 
     def _send(self, parts: Sequence[Bytes]) -> int:
         if not self._uncounted:

@@ -160,12 +160,13 @@ class Wires:
     def keep_copies(self) -> None:
         """Stop borrowing."""
         self._forget_confirmed()
-        self._kept = deque((at, self._copy(at, part)) for at, part in self._kept)
+        kept, borrowed = self._kept, []
+        while kept and kept[-1][0] >= self._copied:
+            borrowed.append(kept.pop())
+        kept += [(at, self._copy(at, part)) for at, part in reversed(borrowed)]
         self._copied, self.borrows = self._end, False
 
     def _copy(self, position: int, part: Bytes) -> Bytes:
-        if position < self._copied:
-            return part
         if not _COPIED < len(part) <= MAX_PAYLOAD:
             return bytes(part)
         block = self._spare.pop() if self._spare else memoryview(bytearray(MAX_PAYLOAD))
