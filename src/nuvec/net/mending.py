@@ -215,7 +215,8 @@ class Mender:
             route = wire.route or (None if works or state or grace <= 0 else self.way_back)
             if route and is_lost and self._may_resume(wire):
                 await self._try(wire, route, None if works else max(grace, 0))
-            grace -= pause
+            # A try that is slow to fail shows a busy machine, and so costs the peer little grace.
+            grace -= pause + min(time.monotonic() - began - waited, GRACE_SECONDS / 10)
             await anyio.sleep(pause if waited < _EAGER_SECONDS else _LATE_PAUSE)
         self._log_return(wire)
 
