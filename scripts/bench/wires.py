@@ -71,7 +71,7 @@ def delay(args: argparse.Namespace) -> Iterator[Target]:
                 teams.append(stack.enter_context(formed_team(name, 2, Placement(files))))
             alone, *others = compare(settings, teams, [Case(4 * KIB)])
         for place, result in zip(("second", "first"), others, strict=True):
-            ratio = result.median_us / alone.median_us
+            ratio = result.low_us / alone.low_us  # In other turns, two ranks may share a core.
             yield Target(f"{name}, 4 KiB, slow wire {place}: over the good alone", ratio, "<=", 1.1)
 
 
