@@ -17,6 +17,7 @@
 import heapq
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from nuvec.wire.frames import ProtocolError
@@ -88,8 +89,12 @@ class Path:
         """When the first byte of a piece that is sent now would arrive."""
         return max(self.clear_at, now + self.lag)
 
-    def forecast(self, flight: Flight) -> None:
-        self.clear_at = flight.due = self.free_at(flight.sent_at) + flight.length / self.rate
+    def forecast(self, flights: Iterable[Flight]) -> None:
+        due, lag, rate = self.clear_at, self.lag, self.rate
+        for flight in flights:  # This runs for every receipt, so it makes no calls.
+            start = flight.sent_at + lag
+            flight.due = due = (start if start > due else due) + flight.length / rate
+        self.clear_at = due
 
     def take_receipt(self, arrived_at: float, now: float) -> None:
         """The pieces up to `receipted` have arrived."""
@@ -204,7 +209,7 @@ class Schedule:
         path.bytes_given += length
         path.flights.append(Flight(position, length, path.numbered, now))
         if path.lag < math.inf:
-            path.forecast(path.flights[-1])
+            path.forecast([path.flights[-1]])
 
     def receipt(self, wire: int, confirmed: int, arrived: int, arrived_at: int, now: float) -> None:
         """Take what a header from the peer says. Raises `ProtocolError`."""
@@ -221,8 +226,7 @@ class Schedule:
             path.take_receipt(arrived_at / 1e6, now)
         if not self._is_alone:
             path.clear_at = path.arrived_at
-            for flight in path.flights:
-                path.forecast(flight)
+            path.forecast(path.flights)
             self._review(now)
 
     def tick(self, now: float) -> None:
@@ -288,6 +292,8 @@ class Schedule:
                 continue
             best = min(others, key=lambda other: other.free_at(now))
             instead = best.free_at(now) + MARGIN_SECONDS
+            if path.clear_at <= instead and not path.stalled:
+                continue
             for flight in path.flights:
                 sooner = instead + flight.length / best.rate
                 if (path.stalled or flight.due > sooner) and self._is_owed(flight):
