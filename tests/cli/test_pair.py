@@ -47,6 +47,14 @@ def test_force_replaces_a_link_and_not_what_it_leads_to(file, tmp_path):
     assert (file.read_text(), (tmp_path / "other").read_text()) == ("second\n", "first")
 
 
+def test_a_shared_file_behind_a_link_keeps_its_mode_with_a_warning(file, tmp_path, capsys):
+    (tmp_path / "other").write_text("first")
+    file.symlink_to(tmp_path / "other")
+    file.chmod(0o640)
+    key_file.check_use("first")
+    assert file.stat().st_mode & 0o777 == 0o640 and "still have" in capsys.readouterr().err
+
+
 def test_a_file_that_cannot_be_written_is_named_before_the_code_is_used(file, capsys):
     file.mkdir()
     assert main([*FETCH, "--force"]) == 1

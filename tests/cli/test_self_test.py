@@ -49,21 +49,24 @@ def test_a_missing_openssl_is_a_failure_with_its_cause(capsys, monkeypatch):
     assert status == 1 and "/nowhere/libssl" in rows["openssl"]["summary"]
 
 
-def test_a_crash_a_hang_and_a_silent_exit_fail_only_their_own_checks(capsys, at_start, monkeypatch):
-    monkeypatch.setattr(report, "SECONDS", 1)
+def test_a_crash_and_a_silent_exit_fail_only_their_own_checks(capsys, at_start):
     at_start(
         "if 'tcp' in sys.orig_argv: os.kill(os.getpid(), signal.SIGKILL)\n"
-        "if 'launch' in sys.orig_argv: os._exit(0)\n"
-        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
-        "time.sleep(100)"
+        "if 'launch' in sys.orig_argv: os._exit(0)"
     )
     status, rows = self_test(capsys, "tcp", "launch", "macos")
-    assert status == 1 and {row["result"] for row in rows.values()} == {"failed"}
-    assert [row["summary"] for row in rows.values()] == [
-        "a process was killed by SIGKILL",
-        "a process ended before its check did",
-        "did not end within 1 s",
+    assert status == 1 and rows.pop("macos")["result"] != "failed"
+    assert [(row["result"], row["summary"]) for row in rows.values()] == [
+        ("failed", "a process was killed by SIGKILL"),
+        ("failed", "a process ended before its check did"),
     ]
+
+
+def test_a_hang_is_a_failure(capsys, at_start, monkeypatch):
+    monkeypatch.setattr(report, "SECONDS", 1)
+    at_start("signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(1000)")
+    status, rows = self_test(capsys, "tcp")
+    assert status == 1 and rows["tcp"]["summary"] == "did not end within 1 s"
 
 
 def test_what_a_process_prints_is_shown_with_no_key_home_or_escape(capsys, at_start, monkeypatch):

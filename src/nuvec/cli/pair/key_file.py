@@ -52,8 +52,9 @@ def check_use(key: str) -> None:
     """See that only this user can read the file, and that jobs will."""
     status = os.stat(_path())
     if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-        with contextlib.suppress(OSError):  # Another user's, or read-only, as a mounted secret is.
-            os.chmod(_path(), status.st_mode & stat.S_IRWXU)
+        if not os.path.islink(_path()):  # What a link leads to may be shared on purpose.
+            with contextlib.suppress(OSError):  # It may be read-only, as a mounted secret is.
+                os.chmod(_path(), status.st_mode & stat.S_IRWXU)
         now = "still have" if os.stat(_path()).st_mode == status.st_mode else "no longer have"
         print(f"Warning: other users had access to {USER_FILE}, and {now}.", file=sys.stderr)
     with contextlib.suppress(ConfigError):

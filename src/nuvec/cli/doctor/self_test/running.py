@@ -37,8 +37,8 @@ def run(name: str, environments: Sequence[Environment], seconds: int) -> Verdict
             return any(each.poll() for each in ranks)
 
         _wait(lambda: not running() or has_failed(), seconds)
-        is_hung = not has_failed()
-        _wait(lambda: not running(), _LAST_WORDS_SECONDS)
+        if failed := has_failed():
+            _wait(lambda: not running(), _LAST_WORDS_SECONDS)
         codes = [each.poll() for each in ranks]
         for each in running():
             each.terminate()  # It prints where it was.
@@ -50,7 +50,7 @@ def run(name: str, environments: Sequence[Environment], seconds: int) -> Verdict
         why = [
             f"did not end within {seconds} s" if code is None else _failure(code, verdict)
             for code, verdict in zip(codes, verdicts, strict=True)
-            if code is not None or is_hung
+            if code is not None or not failed
         ]
         return Verdict("failed", "\n".join(dict.fromkeys(filter(None, why))), _output(files))
 
