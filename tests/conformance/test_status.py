@@ -53,10 +53,14 @@ async def test_it_names_the_rank_that_has_not_arrived_and_changes_nothing(transp
 
 
 async def test_asking_sends_nothing_on_the_data_links(tcp):
+    def counts(group):  # A wire's own include its probes, which never stop.
+        stats = group.stats()
+        return stats["operations"], [link | {"wires": []} for link in stats["links"].values()]
+
     async with running(tcp, 3) as ranks:
-        before = [group.stats() for group in ranks]
+        before = [*map(counts, ranks)]
         assert all(each["well"] for each in await ranks.each(lambda group: group.status()))
-        assert [group.stats() for group in ranks] == before
+        assert [*map(counts, ranks)] == before
 
 
 async def test_a_short_wait_is_shown_but_is_no_trouble(monkeypatch):

@@ -40,7 +40,7 @@ async def test_a_rank_that_leaves_while_it_is_dialled_ends_the_diallers_wait(tcp
 
 
 async def test_a_split_does_not_go_on_dialling_a_rank_that_has_left(tcp):
-    async with running(tcp, 4, timeout=600) as ranks:
+    async with running(tcp, 4, timeout=600, extra_links=False) as ranks:
         for group in ranks:
             service.call_soon(session_of(group).host._network.stop_listening)
         splits = [asyncio.ensure_future(group.split(group.rank % 2)) for group in ranks]
