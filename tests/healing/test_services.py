@@ -10,7 +10,7 @@ import pytest
 
 import nuvec
 from nuvec import testing
-from nuvec.serving import BatchService, Service, UnavailableError, member
+from nuvec.serving import BatchService, Service, UnavailableError, healing, member
 from nuvec.serving.scheduler import MAX_UNREAD
 from tests.support.forming import until
 
@@ -221,7 +221,8 @@ async def test_one_stream_outlives_a_loss_two_leaves_and_three_returns(served):
                 return
 
     numbers = itertools.count(1)
-    async with served.service(0) as front, contextlib.aclosing(front.stream()) as stream:
+    front = served.service(0, drain_timeout=0.05)
+    async with front, contextlib.aclosing(front.stream()) as stream:
         await read_until(3)
         for rank in (2, 1, 2):
             await (served.kill(rank) if rank == 1 else served.services[rank].leave())
@@ -230,8 +231,51 @@ async def test_one_stream_outlives_a_loss_two_leaves_and_three_returns(served):
             await read_until(3)
 
 
+async def sizes_for_a_while(stream):
+    """For long enough that rank 0 looks twice at who waits to join or leave."""
+    sizes, wait = set(), asyncio.create_task(asyncio.sleep(3 * healing._POLL_SECONDS))
+    while not wait.done():
+        sizes.add((await anext(stream))[1])
+    return sizes
+
+
+@pytest.mark.parametrize("served", [(partial(BatchService, resume=True), endless)], indirect=True)
+@pytest.mark.parametrize("then", ["the stream ends", "another leaves"])
+async def test_a_returning_worker_does_not_pause_a_stream_that_may_end_soon(served, then):
+    async with served.service(0) as front:
+        async with contextlib.aclosing(front.stream()) as stream:
+            await served.services[2].leave()
+            await anext(stream)
+            group = front._run.side._member.group
+            served.work(2)
+            while not group.joining:
+                await anext(stream)
+            assert await sizes_for_a_while(stream) == {2}
+            assert front.health().epoch == 1
+            if then == "another leaves":
+                await served.services[1].leave()
+                served.work(1)
+        await until(lambda: front.health().ranks == 3)
+
+
+@pytest.mark.parametrize("served", [(partial(BatchService, resume=True), endless)], indirect=True)
+async def test_a_worker_that_leaves_during_a_drain_stays_to_its_end(served):
+    async with served.service(0) as front:
+        async with contextlib.aclosing(front.stream()) as stream:
+            await anext(stream)
+            ends = asyncio.gather(front.drain(), served.services[1].leave())
+            while not front._run.side._member.leaving:
+                await anext(stream)
+            assert await sizes_for_a_while(stream) == {3}
+        await ends
+        assert front.health().epoch == 0
+    await asyncio.gather(*served.workers.values())
+
+
 @pytest.mark.parametrize(("culprit", "resume"), [(0, False), (2, False), (1, True)])
-async def test_health_gives_the_real_cause_when_the_survivors_cannot_load(start, culprit, resume):
+async def test_health_gives_the_real_cause_when_the_survivors_cannot_load(
+    start, culprit, resume, caplog
+):
     def too_large(group):
         if group.size < 4 and group.rank == culprit:
             raise MemoryError("it needs 9 GB")
@@ -255,6 +299,7 @@ async def test_health_gives_the_real_cause_when_the_survivors_cannot_load(start,
         workers.append(asyncio.create_task(services[3].work()))
         await until(front.health)
     await asyncio.gather(*workers)
+    assert sum(f"still down: {cause}" in each for each in caplog.messages) == 1
 
 
 @pytest.mark.parametrize("served", [(partial(BatchService, resume=True), endless)], indirect=True)

@@ -38,6 +38,16 @@ async def test_a_disconnect_stops_the_request_on_every_rank():
         assert client.sent == []
 
 
+async def test_a_disconnect_within_the_body_is_a_cancel_too():
+    async def app(scope, receive, send):
+        while True:
+            assert await receive() != DISCONNECT
+            client.inbox.put_nowait(DISCONNECT)
+
+    client = Client(app, body(b"a", more=True))
+    await client.task
+
+
 async def test_the_body_arrives_in_order_and_work_after_the_response_goes_on():
     async def app(scope, receive, send):
         data = (await receive())["body"] + (await receive())["body"]

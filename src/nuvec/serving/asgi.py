@@ -73,10 +73,11 @@ class CancelOnDisconnect:
                     await inbox.put(message)
             except Exception as error:
                 return inbox.end(error)
-            inbox.end(message)
             # Servers also report a disconnect once the response has ended.
             if not answered:
                 client.reschedule(0)
+                await asyncio.sleep(0)  # The cancel goes first, or an app that reads would raise.
+            inbox.end(message)
 
         async def note_and_send(message: Message) -> None:
             nonlocal answered

@@ -4,6 +4,7 @@ For either, every rank closes the group and connects again, so that any `connect
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Collection
 from functools import partial
@@ -57,16 +58,23 @@ def leave_the_job(group: Group) -> None:
 
 
 async def make_way(
-    group: Group, leaving: Collection[int], admission: Admission, patience: float, resumes: bool
+    group: Group,
+    leaving: Collection[int],
+    admission: Admission,
+    patience: float,
+    resumes: bool,
+    is_draining: Callable[[], bool],
 ) -> bool:
     """On rank 0: true once a rank waits to join or leave and no request minds, false on a failure.
 
     New requests are held back for at most `patience` seconds at a time. The next hold comes only
     when the requests that outlasted one have ended, so a stalled stream cannot stop the service.
+    Requests that resume only pause for the `load`. A rank that joins waits that long to spare them.
     """
 
     def is_wanted() -> bool:
-        return bool(group.joining or leaving)
+        # A signal often reaches all ranks at once, and a last `load` would only delay their end.
+        return bool(group.joining or leaving) and not is_draining()
 
     def can_spare(accepted: set[Ticket]) -> bool:
         return not shortage(group, leaving) or accepted.isdisjoint(admission.tickets)
@@ -75,7 +83,12 @@ async def make_way(
         # If the service is about to go down, the requests that only wait get their turn first.
         await _until(group, partial(can_spare, set(admission.tickets)))
         if resumes and group.health() and not shortage(group, leaving):
-            return True
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await _until(group, lambda: bool(leaving or not admission.running))
+            if group.health() and is_wanted() and not shortage(group, leaving):
+                return True
+            continue
         admission.hold(True)
         try:
             async with asyncio.timeout(patience):

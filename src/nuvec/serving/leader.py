@@ -145,7 +145,14 @@ class Leader:
     async def _keep_formed(self) -> None:
         while member := self._member:
             group, leaving, resumes = member.group, member.leaving, self._workload.resumes
-            if await healing.make_way(group, leaving, self.admission, self._drain_timeout, resumes):
+            if await healing.make_way(
+                group,
+                leaving,
+                self.admission,
+                self._drain_timeout,
+                resumes,
+                lambda: self.is_draining,
+            ):
                 gone = [group.members[rank] for rank in leaving]
                 logger.warning("the service lets ranks %s in, and %s go", list(group.joining), gone)
                 member.chain.down(["regroup", list(leaving)])

@@ -307,7 +307,7 @@ class Joiner:
 
     async def rejoin(self, on_failure: Callable[[Exception], object]) -> Member:
         """`join`, until it works: whatever is wrong, it was right once, and someone may mend it."""
-        pause = _FIRST_PAUSE
+        pause, logged = _FIRST_PAUSE, None
         while True:
             try:
                 with forming_with(has_served, self._admission is None and bool(self.latest)):
@@ -316,7 +316,11 @@ class Joiner:
                 if isinstance(error, JobEnded) and self._admission is None:
                     raise
                 unforeseen = not isinstance(error, NuvecError) or isinstance(error, HandlerError)
-                logger.warning("the service is still down: %s", error, exc_info=unforeseen)
+                # A `load` that fails does so every second, until someone mends it.
+                kind = type(error), getattr(error, "type_name", None)
+                level = logging.DEBUG if unforeseen and kind == logged else logging.WARNING
+                logger.log(level, "the service is still down: %s", error, exc_info=unforeseen)
+                logged = kind if unforeseen else logged
                 for each in filter(None, (error, error.__cause__)):
                     traceback.clear_frames(each.__traceback__)  # They may hold half a model.
                 on_failure(error)
