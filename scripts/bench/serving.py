@@ -2,6 +2,7 @@
 
   speed    tokens per second for 1 and 32 clients, beside `mlx_lm.server` on MLX's ring
   turns    the time to the first token in a chat's fifth turn, over that in its first
+  beside   the steps until a short request's first token, beside a prompt of 3,000 tokens
   pause    the longest gap in 8 streams when a worker is killed
   memory   what the ranks hold, over 2,000 mixed requests of which a third are dropped
 
@@ -159,7 +160,7 @@ def speed(args):
                 rate = ours.rate(clients, args.tokens)
             return rate, theirs.rate(clients, args.tokens)
 
-        for clients in (1, 32):
+        for clients in args.clients:
             rounds = [both(clients) for _ in range(args.rounds)]
             own, other = map(statistics.median, zip(*rounds, strict=True))
             ratio = statistics.median(a / b for a, b in rounds)
@@ -181,6 +182,33 @@ def turns(args):
     times = f"{waits[4]:.2f} s over {waits[0]:.2f} s, {waits[4] / waits[0]:.3f}"
     what = f"fifth turn ({last['usage']['prompt_tokens']} tokens) over first"
     yield report(what, times, waits[4] <= 0.1 * waits[0])
+
+
+def beside(args):
+    """The long request gets a comment for each step that reads its prompt."""
+    query = {"prompt": random.Random(0).choices(range(20, 9000), k=3000), "stream": True}
+
+    def ask():
+        time.sleep(0.1)  # so that it comes within a step, as most do
+        start = time.perf_counter()
+        return start, next(server.chunks({"prompt": next(PROMPTS), "max_tokens": 1}))[0]
+
+    with (
+        serving(args) as server,
+        ThreadPoolExecutor(1) as pool,
+        contextlib.closing(server.connect()) as connection,
+    ):
+        connection.request("POST", "/v1/completions", json.dumps(query))
+        with connection.getresponse() as response:
+            steps = (time.perf_counter() for line in response if line.startswith(b":"))
+            next(steps)
+            short = pool.submit(ask)
+            ends = list(steps)
+    start, answered = short.result()
+    # The token and its own step's comment come at the same moment, in either order.
+    count = 1 + sum(start < end < answered - 0.05 for end in ends)
+    times = f"{count}, {answered - start:.1f} s of the long prompt's {ends[-1] - start:.1f} s"
+    yield report("steps to the first token", times, count <= 3)
 
 
 def pause(args):
@@ -229,7 +257,7 @@ def memory(args):
 
 
 def main():
-    cases = {case.__name__: case for case in (speed, turns, pause, memory)}
+    cases = {case.__name__: case for case in (speed, turns, beside, pause, memory)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -238,6 +266,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=3, help="mlx-lm splits SmolLM2 only by 3")
     parser.add_argument("--split", default="auto", help="for nuvec")
     parser.add_argument("--tokens", type=int, default=16, help="for each request")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 32], help="for speed")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if unknown := set(args.cases) - set(cases):
