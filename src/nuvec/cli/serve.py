@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
         # These take seconds, so the workers start first.
         import uvloop
 
+        from nuvec.server.metrics import printable
         from nuvec.server.rank import Front, Rank, Settings
 
         settings = Settings(args.model, args.split, args.weights, args.float32, args.cache_tokens)
@@ -79,8 +80,8 @@ def run(args: argparse.Namespace) -> int:
                 if listener
                 else rank.work()
             )
-        except ValueError as error:  # The model cannot be loaded.
-            raise UsageError(str(error), 1) from None
+        except ValueError as error:  # The model cannot be loaded. This may quote its files.
+            raise UsageError("\n".join(map(printable, str(error).split("\n"))), 1) from None
     return 0
 
 

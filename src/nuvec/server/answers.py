@@ -57,7 +57,7 @@ class Answer:
             segments[-1] = state, segments[-1][1] + TextStateMachine.flush(self._parts)[1]
             self._parts = TextStateMachine().make_state(state)
         for place, (state, text) in enumerate(segments, 1):
-            self._take(piece, state, text, is_whole=place < len(segments) or bool(token.reason))
+            self._take(piece, state, text, is_closed=place < len(segments))
         self._find_stop(piece)
         if token.id in self._special and not self._prepared.grammar:
             name = self._tokenizer.decode([token.id])
@@ -72,22 +72,25 @@ class Answer:
         text: str = self._detokenizer.last_segment
         return text
 
-    def _take(self, piece: Piece, state: str, text: str, is_whole: bool) -> None:
+    def _take(self, piece: Piece, state: str, text: str, is_closed: bool) -> None:
         if state == "reasoning":
             piece.reasoning += text
             self._skips_space = not self._has_content
         elif state == "tool":
             self._call.append(text)
-            if is_whole:
-                self._end_call(piece)
+            if is_closed or piece.reason:
+                self._end_call(piece, is_closed)
         elif state == "normal" and (text := text.lstrip() if self._skips_space else text):
             piece.content += text
             self._has_content, self._skips_space = True, False
 
-    def _end_call(self, piece: Piece) -> None:
+    def _end_call(self, piece: Piece, is_closed: bool) -> None:
         text, self._call = "".join(self._call), []
         if not (calls := self._parse(text)):  # It was cut off, or is malformed.
-            piece.content += (self._tokenizer.tool_call_start or CALL_START) + text
+            start, end = self._tokenizer.tool_call_start, self._tokenizer.tool_call_end
+            start, end = (start, end or "") if start else (CALL_START, CALL_END)
+            piece.content += start + text + end * is_closed
+            self._skips_space = False
             return
         for call in calls[: 1 - self._calls] if self._one_call else calls:
             piece.calls.append({"index": self._calls, "type": "function", **call})

@@ -87,26 +87,27 @@ class Api:
 
     async def _generate(self, prepared: Prepared, reply: replies.Reply) -> Pieces:
         """The pieces of all choices, as they come. Closing it ends their sequences."""
-        queue: asyncio.Queue[Piece | Exception | None] = asyncio.Queue(1)
+        # With a bound, a client that has stopped reading would keep its share of memory for ever.
+        queue: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()
 
         async def follow(index: int, order: Order) -> None:
             if not order.max_tokens:
-                return await queue.put(Piece(index, reason="length"))
+                return queue.put_nowait(Piece(index, reason="length"))
             try:
                 answer = Answer(index, prepared, self._prompter.tokenizer)
                 async with aclosing(self._service.stream(order)) as items:
                     async for item in items:
                         if isinstance(item, int):
                             reply.cached.setdefault(index, item)
-                            await queue.put(None)
+                            queue.put_nowait(None)
                             continue
                         if item.error:
                             raise Refusal(f"the schema cannot be enforced: {item.error}")
-                        await queue.put(piece := answer.add(item))
+                        queue.put_nowait(piece := answer.add(item))
                         if piece.reason:
                             return
             except Exception as error:
-                await queue.put(error)
+                queue.put_nowait(error)
 
         tasks = [asyncio.create_task(follow(*each)) for each in enumerate(prepared.orders)]
         try:

@@ -10,6 +10,9 @@ import llguidance.hf
 from nuvec.server.queries import Function, Refusal, Schema
 
 MAX_SCHEMA_BYTES = 256 << 10
+MAX_PROPERTIES = 5000  # of one object, whose cost grows with their square
+# llguidance recurses along `$ref`s. A chain of them within that limit can take 100 MB of stack.
+STACK_BYTES = 256 << 20
 
 # "open": the prompt has begun the thinking. "allowed": the model may begin it.
 Thinking = Literal["open", "allowed", "off"]
@@ -22,6 +25,8 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 class Grammars:
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        # So that a step need not compile what a request has just checked, for each of its choices.
+        self._compiled = functools.lru_cache(8)(self._compile)
 
     @functools.cached_property
     def tokens(self) -> Any:
@@ -33,6 +38,10 @@ class Grammars:
             raise Refusal(f"this model's tokenizer allows no schema or logprobs: {error}") from None
 
     def matcher(self, grammar: str) -> Any:
+        """Call it, and `write`, in a thread with `STACK_BYTES`."""
+        return self._compiled(grammar).deep_copy()
+
+    def _compile(self, grammar: str) -> Any:
         return llguidance.LLMatcher(self.tokens, grammar, log_level=0)
 
     def write(
@@ -46,6 +55,8 @@ class Grammars:
         """The grammar of an answer, or `None` where it is free. A call is the answer's end."""
         if schema is None and not must_call and not any(tool.strict for tool in tools):
             return None
+        _check_width(schema, "response_format")
+        _check_width([tool.parameters for tool in tools], "tools")
         rules, answers = [r"TEXT: /(.|\n)*/"], []
         if tools:
             rules.append(f'call: "\\n"? ({" | ".join(map(_call, tools))})')
@@ -86,6 +97,16 @@ class Grammars:
         """Text never holds a special token. Any other marker has to end it at first sight."""
         literal = self._literal(marker)
         return f"{name}{'' if literal.startswith('<') else '[lazy]'}: TEXT {literal}"
+
+
+def _check_width(value: object, param: str) -> None:
+    if isinstance(value, dict):
+        names = [value.get("properties"), value.get("required")]
+        if any(isinstance(each, dict | list) and len(each) > MAX_PROPERTIES for each in names):
+            raise Refusal(f"an object has more than {MAX_PROPERTIES} properties", param)
+        value = list(value.values())
+    for each in value if isinstance(value, list) else []:
+        _check_width(each, param)
 
 
 def _call(tool: Function) -> str:

@@ -1,12 +1,14 @@
 """One rank of the server: it loads its share after each forming, and leads or works."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -21,7 +23,7 @@ from nuvec.config.addresses import Address
 from nuvec.config.options import MIN_SIZE
 from nuvec.server.app import Api
 from nuvec.server.engine import Engine, Memory
-from nuvec.server.grammars import Grammars
+from nuvec.server.grammars import STACK_BYTES, Grammars
 from nuvec.server.prompts import Prompter
 from nuvec.server.sampling import Order, Sampler
 from nuvec.serving import BatchService, Sequence
@@ -68,53 +70,39 @@ class Rank:
         )
 
     async def lead(self, front: Front) -> None:
+        threading.stack_size(STACK_BYTES)
         _say(f"Loading {self._settings.model}")
         async with self._service as service:
             assert self._prompter
             api = Api(service, self._settings.model, self._prompter, self._budget)
-
-            async def follow_drain() -> None:  # A worker can end the service too.
-                server.should_exit |= service.health().draining
-
             config = uvicorn.Config(
                 api.app(front.key, front.origins, front.host),
                 lifespan="off",
                 ws="none",
                 log_level=logging.WARNING,
                 timeout_keep_alive=75,  # Longer than clients', or they race with the close.
-                timeout_graceful_shutdown=DRAIN_SECONDS,
-                callback_notify=follow_drain,
-                timeout_notify=0,
+                # The service ends requests first, so that their clients are told why.
+                timeout_graceful_shutdown=DRAIN_SECONDS + 2,
             )
-            server = uvicorn.Server(config)
-            # uvicorn lets requests finish on a signal, and then raises it again for these.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-            _say(f"Serving at http://{Address(front.host, front.listener.getsockname()[1])}/v1")
-            await server.serve([front.listener])
-            if server.force_exit:  # A second Ctrl-C does not wait for requests.
-                raise KeyboardInterrupt
+            server = _Server(config)
+
+            async def stop() -> None:
+                _say("Stopping once the requests in flight have finished. Ctrl-C stops at once.")
+                server.should_exit = True
+                await service.drain()
+
+            with _on_signal(stop):
+                _say(f"Serving at http://{Address(front.host, front.listener.getsockname()[1])}/v1")
+                serving = asyncio.create_task(server.serve([front.listener]))
+                while not serving.done():
+                    server.should_exit |= service.health().draining  # A worker can end it too.
+                    await asyncio.wait([serving], timeout=0.1)
+                await serving
 
     async def work(self) -> None:
         """On a signal this rank leaves, and the others go on if they can."""
-        stopping = asyncio.Event()
-
-        def on_signal() -> None:
-            if stopping.is_set():
-                os._exit(1)
-            stopping.set()
-
-        async def stop() -> None:
-            await stopping.wait()
-            await (self._service.leave() if self._options.min_size else self._service.drain())
-
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, on_signal)
-        stopper = asyncio.create_task(stop())
-        try:
+        with _on_signal(self._service.leave if self._options.min_size else self._service.drain):
             await self._service.work()
-        finally:
-            stopper.cancel()
 
     def _cost(self, order: Order) -> int:
         return self._memory.cost(order)
@@ -141,6 +129,36 @@ class Rank:
     def _make_sampler(self, order: Order, made: list[int]) -> Sampler:
         assert self._prompter
         return Sampler(order, made, self._prompter.tokenizer.eos_token_ids, self._prompter.grammars)
+
+
+class _Server(uvicorn.Server):  # type: ignore[misc]
+    """It leaves signals to `_on_signal`."""
+
+    def capture_signals(self) -> Any:
+        return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _on_signal(stop: Callable[[], Awaitable[None]]) -> Iterator[None]:
+    """A Ctrl-C after the first signal ends the process at once, also after the block."""
+    signalled = asyncio.Event()
+
+    def note(number: int) -> None:
+        if signalled.is_set() and number == signal.SIGINT:
+            os._exit(128 + number)
+        signalled.set()
+
+    async def stop_on_signal() -> None:
+        await signalled.wait()
+        await stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, note, number)
+    stopping = asyncio.create_task(stop_on_signal())
+    try:
+        yield
+    finally:
+        stopping.cancel()
 
 
 def _make_prompter(config: dict[str, Any], tokenizer: Any) -> Prompter:

@@ -60,9 +60,11 @@ def test_calls_come_apart_from_the_content(prompter):
     assert read(prompter, text, tools=TOOLS, parallel_tool_calls=False)[2] == ["東京"]
 
 
-def test_a_malformed_call_is_given_as_content(prompter):
-    text = "<tool_call>{oops"
-    assert read(prompter, text, tools=TOOLS) == (text, "", [], "stop")
+def test_a_call_that_is_malformed_or_has_no_tool_is_given_as_it_was_written(prompter):
+    for text in ["<tool_call>{oops", "<tool_call>{oops</tool_call> So."]:
+        assert read(prompter, text, tools=TOOLS) == (text, "", [], "stop")
+    text = call("a") + "</tool_call>"
+    assert read(prompter, text) == (text, "", [], "stop")
 
 
 def test_a_strict_tool_leaves_the_text_free_and_holds_the_call(prompter):

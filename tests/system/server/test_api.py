@@ -238,12 +238,20 @@ def schema(value):
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "response_format"),
         (schema({"$ref": "other.json"}), "response_format"),
         (schema({"enum": list(range(100_000))}), "response_format"),
+        (schema({"items": {"required": list(map(str, range(5001)))}}), "response_format"),
     ],
 )
 async def test_a_bad_request_is_told_which_field_is_wrong(server, fields, param):
     status, body = server.http("/v1/chat/completions", {"messages": HELLO, **fields})
     assert (status, ErrorObject.model_validate(body["error"]).param) == (400, param)
     assert body["error"].keys() == {"message", "type", "param", "code"}
+
+
+async def test_the_longest_chain_of_references_is_followed(server):
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5500)}
+    chain = {"$defs": links | {"5500": {}}, "$ref": "#/$defs/0", "type": "array"}
+    answer = await server.chat("Hi", max_tokens=1, n=2, reasoning_effort="none", **schema(chain))
+    assert [choice.message.content[0] for choice in answer.choices] == ["[", "["]
 
 
 async def test_a_body_that_is_no_json_or_too_long_is_refused(server):

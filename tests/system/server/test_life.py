@@ -1,7 +1,9 @@
 """Starting, losing a worker, and stopping."""
 
 import asyncio
+import json
 import os
+import shutil
 import signal
 import socket
 
@@ -15,25 +17,42 @@ from tests.system.server.conftest import Server
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
 
-@pytest.mark.parametrize("ranks, split", [(2, "layers"), (3, "tensor")])
-async def test_streams_outlive_a_killed_worker_and_then_a_stop(model, tmp_path, ranks, split):
+def fitting(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def without_ids(choice):
+    return choice.model_dump(exclude={"delta": {"tool_calls": {"__all__": {"id"}}}})
+
+
+@pytest.mark.parametrize("ranks, split, window", [(2, "layers", 8), (3, "tensor", None)])
+async def test_streams_outlive_a_killed_worker_and_then_a_stop(tmp_path, ranks, split, window):
+    kinds = ["sliding_attention" if window else "full_attention", "full_attention"]
+    model = tiny.write(tmp_path, layer_types=kinds * 2, sliding_window=window)
     small = {"type": "array", "items": {"enum": [1, 22]}, "minItems": 15, "maxItems": 15}
-    schema = {"type": "json_schema", "json_schema": {"schema": small}}
+    tool = {"name": "f", "parameters": {"properties": {"x": small}, "required": ["x"]}}
+    tool["parameters"]["additionalProperties"] = False
+    chats = [
+        fitting(small),
+        # Wherever the loss falls, it is within the stop string, and mostly within a character.
+        fitting({"const": "a" + "🦩" * 16 + "b"}) | {"stop": "🦩" * 15 + "b"},
+        {"tools": [{"type": "function", "function": tool}], "tool_choice": "required"},
+    ]
 
     async def ask(n):
-        if n == 0:
-            return await server.chat("Hi", True, response_format=schema, reasoning_effort="none")
-        sampled = {"temperature": 1, "top_k": 4, "seed": n, "frequency_penalty": 1} if n < 3 else {}
-        return await server.complete(f"{n} years ago", 50, stream=True, **sampled)
+        if n < 3:
+            return await server.chat("Hi", True, reasoning_effort="none", **chats[n])
+        sampled = {"temperature": 1, "top_k": 4, "seed": n, "frequency_penalty": 1, "n": 2}
+        return await server.complete(f"{n} years ago", 50, True, **(sampled if n < 5 else {}))
 
     async def eight_answers(meanwhile):
         streams = await asyncio.gather(*map(ask, range(8)))
-        firsts = [await anext(stream) for stream in streams]
+        answers = [[await anext(stream)] for stream in streams]
         meanwhile()
-        return [
-            [chunk.choices[0].token_ids for chunk in [first, *[each async for each in stream]]]
-            for first, stream in zip(firsts, streams, strict=True)
-        ]
+        for answer, stream in zip(answers, streams, strict=True):
+            answer += [chunk async for chunk in stream]
+            answer.sort(key=lambda chunk: chunk.choices[0].index)
+        return [[without_ids(chunk.choices[0]) for chunk in answer] for answer in answers]
 
     def send(rank, number):
         pid = server.pid(rank) if rank else server.process.pid
@@ -43,6 +62,8 @@ async def test_streams_outlive_a_killed_worker_and_then_a_stop(model, tmp_path, 
     with Server(tmp_path, model, "-n", ranks, "--split", split, "--weights", weights) as server:
         async with server.connected():
             expected = await eight_answers(lambda: None)
+            assert "".join(each["delta"]["content"] or "" for each in expected[1]) == '"a🦩'
+            assert expected[2][-1]["finish_reason"] == "tool_calls"
             assert await eight_answers(send(1, signal.SIGKILL)) == expected
             assert not server.has(epoch=0), "the answers were over before the kill"
             await server.until(lambda: server.has(ranks=ranks, healthy=True))
@@ -66,10 +87,12 @@ async def test_smollm_answers_a_chat(tmp_path):
     )
 
 
-def test_a_folder_with_no_model_ends_every_rank_with_the_cause(tmp_path):
-    with Server(tmp_path, tmp_path, "-n", 2) as server:
+def test_a_bad_model_ends_every_rank_with_the_cause_as_plain_text(model, tmp_path):
+    config = shutil.copytree(model, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps({"model_type": "\x1b[2J"}))
+    with Server(tmp_path, config.parent, "-n", 2) as server:
         assert server.process.wait(100) == 1
-        assert "config.json" in server.output.splitlines()[-1]
+        assert r"\x1b[2J" in server.output.splitlines()[-1] and "\x1b" not in server.output
 
 
 def test_what_cannot_work_is_refused_before_any_model_is_loaded(monkeypatch):

@@ -2,11 +2,20 @@
 
 import asyncio
 import random
+import signal
 
 import openai
 import pytest
 
+from nuvec import testing
+from nuvec.server.app import Api
 from nuvec.server.engine import share_out
+from nuvec.server.prompts import Prompter
+from nuvec.server.queries import Completion
+from nuvec.server.sampling import Token
+from nuvec.serving import BatchService
+from nuvec.serving.scheduler import MAX_UNREAD
+from tests.support.values import eventually
 from tests.system.server import tiny
 from tests.system.server.conftest import Server
 
@@ -70,6 +79,27 @@ async def test_a_crowd_of_unequal_requests_each_get_their_own_tokens(server, ref
     await crowd(server, reference, [1, 2, 700, 5, 9, 30, 31, 40, 9, 650, 1, 100] * 2)
 
 
+async def test_an_answer_ends_and_frees_its_memory_although_its_client_has_stopped_reading(
+    reference,
+):
+    def step(batch):
+        (sequence,) = batch
+        sequence.state = (sequence.state or 0) + 1
+        for _ in range(MAX_UNREAD):
+            sequence.emit(Token(500))
+        if sequence.state == 3:
+            sequence.emit(Token(500, "length"))
+            sequence.finish()
+
+    prompter = Prompter(reference.tokenizer, None, tiny.CONTEXT, 49160)
+    prepared = prompter.prepare(Completion(prompt="Hi"), tiny.CONTEXT)
+    async with testing.serving(lambda: BatchService(lambda _: step), 1) as service:
+        pieces = Api(service, "", prompter, None)._generate(prepared, None)
+        await anext(pieces)
+        await eventually(lambda: service.health().running + service.health().waiting == 0)
+        assert len([piece async for piece in pieces]) == 3 * MAX_UNREAD
+
+
 async def test_a_small_memory_with_sliding_windows_and_a_key(tmp_path, reference):
     kinds = ["sliding_attention", "full_attention", "full_attention", "full_attention"]
     folder = tiny.write(tmp_path, layer_types=kinds, sliding_window=24)
@@ -96,3 +126,9 @@ async def test_a_small_memory_with_sliding_windows_and_a_key(tmp_path, reference
                 with pytest.raises(openai.RateLimitError):
                     await server.complete("Hi", 1, n=128, stream=True)
             assert len((await waiting).choices) == 32
+
+            async with await server.complete("Hi", 2999, **endless):
+                server.process.send_signal(signal.SIGINT)
+                await server.until(lambda: "Stopping" in server.output)
+                server.process.send_signal(signal.SIGINT)
+                assert await asyncio.to_thread(server.process.wait, 20) == 130
