@@ -8,6 +8,7 @@ RANKS ?= 2
 PORT ?= 8000
 SEEDS ?= 1000
 TORCH ?= 2.14.1
+DEVICE ?= cuda
 ARGS ?=
 
 # The tests start hundreds of processes, which would each compile nuvec again.
@@ -19,10 +20,10 @@ LINT := $(VENV)-lint/bin/python
 SERVE := $(VENV)-serve/bin/python
 PEERS := $(VENV)-peers/bin/python
 TORCH_PATH := $(VENV)-torch-$(TORCH)
-NEEDS_PEERS := frameworks mlx models launchers server serving plugin pytorch
+NEEDS_PEERS := frameworks mlx models launchers server serving plugin pytorch gpu
 
 .PHONY: help demo test lint docs stubs serve bench chaos simulate fuzz sanitize clean
-.PHONY: test-peers test-torch test-large test-network test-rdma test-arm test-install
+.PHONY: test-peers test-torch test-gpu test-large test-network test-rdma test-arm test-install
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 14
@@ -73,6 +74,11 @@ test-torch: $(VENV)-peers/ready $(TORCH_PATH)/ready ## the backend on another ve
 	PYTHONPATH=$(abspath $(TORCH_PATH)) $(PEERS) -c \
 		'import torch; assert torch.__version__.startswith("$(TORCH)"), torch.__version__'
 	PYTHONPATH=$(abspath $(TORCH_PATH)) $(PEERS) -m pytest -q tests/system/pytorch $(ARGS)
+
+test-gpu: $(VENV)-peers/ready ## arrays on a real GPU, then their speed beside gloo (DEVICE=cuda, mps or cupy)
+	$(PEERS) -m pytest -q tests/system/gpu --device $(DEVICE) $(ARGS)
+	$(PEERS) -m scripts.bench.pytorch --device $(DEVICE:cupy=cuda)
+	$(PEERS) -m scripts.bench.pytorch --device $(DEVICE:cupy=cuda) --shared-memory
 
 test-large: $(VENV)-test/ready ## arrays over 2 GiB, and a million tags
 	$(TEST) -m pytest -q tests/system/large $(ARGS)

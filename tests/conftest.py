@@ -22,6 +22,9 @@ def pytest_addoption(parser):
         metavar="[FIRST:]END",
         help="of the programs in tests/differential",
     )
+    parser.addoption(
+        "--device", choices=["cuda", "mps", "cupy"], help="for tests/system/gpu, not a stand-in"
+    )
 
 
 def pytest_configure(config):

@@ -35,7 +35,7 @@ class StagedGroup:
     """Takes NumPy arrays, makes the call with copies on a device, and gives NumPy arrays."""
 
     def __init__(self, group, to_device, to_host):
-        """`to_host` gives `None` for anything but an array on the device."""
+        """Each function gives `None` for what it cannot move."""
         self._group, self._to_device, self._to_host = group, to_device, to_host
 
     def __getattr__(self, name):
@@ -53,8 +53,8 @@ class StagedGroup:
             if id(value) not in moved:
                 if type(value) is not np.ndarray:
                     moved[id(value)] = value, _mapped(move, value)
-                elif value.dtype.isnative:
-                    moved[id(value)] = value, self._to_device(value)
+                elif value.dtype.isnative and (copy := self._to_device(value)) is not None:
+                    moved[id(value)] = value, copy
                 else:
                     on_host.append(value)
             return moved.get(id(value), (value, value))[1]

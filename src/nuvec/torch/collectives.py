@@ -17,7 +17,7 @@ import nuvec
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.torch.errors import left_out
-from nuvec.torch.tensors import Tensor, read, writable
+from nuvec.torch.tensors import Tensor, dtype_for, flat_on_device, read, writable
 from nuvec.torch.work import Part
 
 _NAMES = {
@@ -49,6 +49,11 @@ class Output:
 
 
 def all_reduce(group: nuvec.Group, tensor: Tensor, op: Any, timeout: float) -> Part:
+    # DDP's call must not wait for the device, which is still working out other gradients.
+    if (flat := flat_on_device(tensor)) is not None:
+        name: Any = _name_of(op.op.value, dtype_for(flat))
+        if name in dtypes.REDUCTIONS:
+            return group.all_reduce(flat, name, flat, timeout=timeout), None
     array, write_back = writable(tensor, True)
     name, then = _reduction(group, op, array, write_back)
     return group.all_reduce(array, name, array, timeout=timeout), then

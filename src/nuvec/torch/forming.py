@@ -4,17 +4,21 @@ torch calls a backend only on a new group's members, so a part of the job cannot
 the whole. Each forms a ring of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 import nuvec
 from nuvec.api import backends
 from nuvec.api.forming import check
-from nuvec.api.internal import init_at
+from nuvec.api.internal import in_pieces, init_at, leave_out_of_stats
 from nuvec.config import environment
 from nuvec.config.options import Backend, Options, given
 from nuvec.errors import ConfigError
 from nuvec.torch.store import TorchStore
+
+_PIECES_TAG = "torch.distributed/pieces"
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,24 @@ class Formed:
     owns_links: bool = True  # or shares them with a group that outlives it
 
 
-def form(request: Any) -> Formed:
-    """`request` is torch's `_DistributedBackendOptions`."""
+def form(request: Any, carries_cuda: bool) -> Formed:
+    """`request` is torch's `_DistributedBackendOptions`.
+
+    Large reductions go in pieces if any rank uses CUDA. For a job on the host, they only cost time.
+    """
+    formed = _connect(request)
+    group = formed.group
+    is_wanted = formed.options.pieces or (carries_cuda and torch.cuda.is_initialized())
+    leave_out_of_stats(group, _PIECES_TAG)
+    try:
+        call = group.all_max(is_wanted, tag=_PIECES_TAG, timeout=request.timeout.total_seconds())
+        return replace(formed, group=in_pieces(group)) if nuvec.wait(call) else formed
+    except BaseException:
+        nuvec.wait(formed.owned.aclose())
+        raise
+
+
+def _connect(request: Any) -> Formed:
     rank, size, members = request.group_rank, request.group_size, request.global_ranks_in_group
     options = Options.from_env()
     if options.wire == "mlx":

@@ -28,7 +28,8 @@ def create(request: Any) -> Any:
     if others and IS_REAL and named.get("mps") != "nuvec":
         group = request.process_group  # torch asks once for each of nuvec's devices.
         made = [group._get_backend(device) for device in group._device_types]
-        return next((each for each in made if isinstance(each, Backend)), None) or _form(request)
+        found = next((each for each in made if isinstance(each, Backend)), None)
+        return found or _form(request, carries_cuda=named.get("cuda") == "nuvec")
     if others:
         reason = "c10d cannot hand it MPS tensors" if IS_REAL else "that needs PyTorch 2.14"
         warnings.warn(
@@ -47,9 +48,9 @@ def _backends_by_device() -> dict[str, str]:
     return dict(frame.f_locals["backend_config"].device_backend_map) if frame else {}
 
 
-def _form(request: Any) -> Backend:
+def _form(request: Any, carries_cuda: bool = True) -> Backend:
     try:
-        return Backend(form(request), request.timeout)
+        return Backend(form(request, carries_cuda), request.timeout)
     except nuvec.NuvecError as error:
         raise translated(error) from error
 

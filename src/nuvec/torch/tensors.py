@@ -2,6 +2,8 @@
 
 Calls are flat because ranks need not agree on shapes under gloo. As there, writing a result does
 not count as a change for autograd.
+
+A tensor on a GPU is copied whole, by the thread that makes the call and by the one that ends it.
 """
 
 from collections.abc import Callable
@@ -9,7 +11,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from nuvec.arrays.dtypes import NDArray
+from nuvec.arrays import devices, torch_devices
+from nuvec.arrays.dtypes import DType, NDArray
+from nuvec.arrays.inputs import packed
 from nuvec.arrays.torch_tensors import dtype_of, memory_of
 from nuvec.torch.errors import left_out
 
@@ -29,12 +33,9 @@ def writable(tensor: Tensor, keep: bool = False) -> tuple[NDArray, Callable[[Any
 
     With `keep`, a copy starts with the tensor's values.
     """
-    if type(tensor) not in _PLAIN:
-        tensor = _unwrapped(tensor)
+    tensor = _dense(tensor)
     if not tensor.is_cpu:
-        raise left_out(f"{tensor.device.type} tensors, only CPU ones")
-    if tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_quantized:
-        raise left_out("sparse, nested or quantized tensors, only dense ones")
+        return _staged(tensor.data, keep)
     if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return _alias(tensor), None
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -43,15 +44,60 @@ def writable(tensor: Tensor, keep: bool = False) -> tuple[NDArray, Callable[[Any
     return _alias(copy), lambda _: _copy(tensor, copy)
 
 
+def flat_on_device(tensor: Tensor) -> Tensor | None:
+    """If it is contiguous on a GPU, an alias that nuvec's own calls can stage in the background."""
+    if not isinstance(tensor, torch.Tensor) or tensor.is_cpu:
+        return None
+    tensor = _dense(tensor)
+    return _device_of(tensor).flat(tensor)
+
+
+def dtype_for(tensor: Tensor) -> DType:
+    try:
+        return dtype_of(tensor.dtype)
+    except TypeError:
+        raise left_out(f"{tensor.dtype}. View the tensor as torch.uint8") from None
+
+
+def _staged(tensor: Tensor, keep: bool) -> tuple[NDArray, Callable[[Any], None]]:
+    device, dtype = _device_of(tensor), dtype_for(tensor)
+    ready, distinct = device.mark(), _distinct(tensor)
+    if keep:
+        host = devices.downloaded(device, ready, tensor)
+    else:
+        host = devices.host_buffer(device, dtype, tuple(tensor.shape))
+
+    def write_back(_: object) -> None:
+        devices.Upload(device, ready, packed(host[distinct]), tensor[distinct]).run()
+
+    return host.reshape(-1), write_back
+
+
+def _device_of(tensor: Tensor) -> devices.Device:
+    try:
+        return torch_devices.device_at(tensor.device)
+    except TypeError:
+        raise left_out(f"{tensor.device.type} tensors, only CPU, CUDA and MPS ones") from None
+
+
+def _distinct(tensor: Tensor) -> tuple[Any, ...]:
+    """An index for each element once. `copy_` refuses an expanded tensor, as a sum's gradient."""
+    return *(slice(None) if stride else slice(1) for stride in tensor.stride()), ...
+
+
 def _copy(target: Tensor, source: Tensor) -> None:
     # The thread that ends a call may be in another mode than the one that made the tensor.
     with torch.inference_mode():
-        target = target.data
-        # `copy_` refuses an expanded tensor, such as the gradient of a sum.
-        for dim, (size, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
-            if size > 1 and not stride:
-                target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
-        target.copy_(source)
+        distinct = _distinct(target)
+        target.data[distinct].copy_(source[distinct])
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if type(tensor) not in _PLAIN:
+        tensor = _unwrapped(tensor)
+    if tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_quantized:
+        raise left_out("sparse, nested or quantized tensors, only dense ones")
+    return tensor
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:
@@ -65,8 +111,4 @@ def _unwrapped(tensor: Tensor) -> Tensor:
 
 
 def _alias(tensor: Tensor) -> NDArray:
-    try:
-        dtype = dtype_of(tensor.dtype)
-    except TypeError:
-        raise left_out(f"{tensor.dtype}. View the tensor as torch.uint8") from None
-    return memory_of(tensor, dtype, (tensor.numel(),))
+    return memory_of(tensor, dtype_for(tensor), (tensor.numel(),))
