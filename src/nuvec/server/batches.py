@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import mlx.core as mx
 from mlx.utils import tree_map
+from mlx_lm.models.cache import KVCache, RotatingKVCache
 
 Cache: TypeAlias = list[Any]  # an entry for each layer
 
@@ -80,7 +81,8 @@ def read(model: Any, counts: dict[Row, int]) -> None:
     groups: dict[object, list[Row]] = {}
     for row, count in counts.items():
         is_short = row.read + count <= _FREE_PADDING and _can_merge(row.cache)
-        groups.setdefault((count.bit_length(), row.read > 0) if is_short else row, []).append(row)
+        longest = 1 << count.bit_length() if _can_pad(row.cache) else count
+        groups.setdefault((longest, row.read > 0) if is_short else row, []).append(row)
     for rows in groups.values():
         _read_together(model, rows, [counts[row] for row in rows])
 
@@ -114,6 +116,11 @@ def release_unused(cache: Cache) -> Cache:
 
 def _can_merge(cache: Cache | None) -> bool:
     return all(hasattr(entry, "merge") for entry in cache or [])
+
+
+def _can_pad(cache: Cache | None) -> bool:
+    """Many recurrent models, such as Mamba and RWKV, would take the padding into their state."""
+    return all(isinstance(entry, KVCache | RotatingKVCache) for entry in cache or [])
 
 
 def _can_share(rows: list[Row]) -> bool:

@@ -4,10 +4,13 @@ import asyncio
 import random
 import signal
 
+import mlx.core as mx
 import openai
 import pytest
+from mlx_lm.models import mamba
 
 from nuvec import testing
+from nuvec.server import batches
 from nuvec.server.app import Api
 from nuvec.server.engine import share_out
 from nuvec.server.prompts import Prompter
@@ -58,6 +61,19 @@ def test_the_shortest_prompts_are_read_first_and_the_oldest_never_starves():
     assert share_out(256, [3000, 10, 500]) == [64, 10, 182]
     assert share_out(256, [3000, *[100] * 3]) == [64, 100, 92, 0]
     assert share_out(256, [3000]) == [256]
+
+
+def test_unequal_prompts_of_a_recurrent_model_get_the_logits_that_they_get_alone():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "state_size": 4, "time_step_rank": 4}
+    config = {"model_type": "mamba", "vocab_size": 40, "num_hidden_layers": 1, "conv_kernel": 3}
+    config |= {"use_bias": False, "use_conv_bias": True, **sizes}
+    mx.disable_compile()
+    mx.random.seed(0)
+    model = mamba.Model(mamba.ModelArgs.from_dict(config))
+    rows = [batches.Row(list(range(n, 9)), cache=model.make_cache()) for n in (1, 2, 4)]
+    batches.read(model, {row: len(row.tokens) - 1 for row in rows})
+    alone = [model(mx.array([row.tokens]), cache=model.make_cache())[0, -1] for row in rows]
+    assert mx.allclose(batches.Batch(rows).advance(model), mx.stack(alone), atol=1e-5)
 
 
 async def crowd(server, reference, lengths):
