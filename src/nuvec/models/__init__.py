@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from nuvec.api import backends
+from nuvec.api.entry import init_backend
 from nuvec.api.group import Group
 from nuvec.api.internal import wait
 from nuvec.files import bar
@@ -30,6 +31,7 @@ def load(
 ) -> tuple[Any, Any]:
     """`mlx_lm.load` for a group: gives the model and its tokenizer. Every rank calls it. It blocks.
 
+    With no `group` it takes the default one, and calls `init_backend()` if there is none yet.
     `name` is a folder or a name on the Hub, and only rank 0 reads it. Each other rank is sent its
     own tensors, and keeps them in `cache`. `weights` has a positive number for each rank, and sets
     their shares. `dtype`, such as `mx.float32` or `"float32"`, casts the floating-point weights.
@@ -42,6 +44,8 @@ def load(
     `MismatchError` if the ranks' arguments differ. Ctrl-C on one rank is `AbortedError` on the
     others. Another call resumes.
     """
+    if group is None and not (backends.request_view.get() or backends.cache().chosen):
+        wait(init_backend())
     ranks = backends.resolve(group)
     introductions = wait(introduce(ranks, 0))
     has_bar = progress is None and sys.stderr is not None and sys.stderr.isatty()

@@ -42,7 +42,10 @@ def build(folder: Path, arrays: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return make, arguments_class
 
     # With `strict`, mlx-lm would want to see the files themselves.
-    model, config = utils.load_model(folder, lazy=True, strict=False, get_model_classes=classes)
+    try:
+        model, config = utils.load_model(folder, lazy=True, strict=False, get_model_classes=classes)
+    except TypeError as error:
+        raise ValueError(f"a setting in config.json is missing or mistyped: {error}") from error
     del model.sanitize, model.load_weights
     return model, config
 

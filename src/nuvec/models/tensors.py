@@ -47,8 +47,9 @@ _SHRINK = {
 }
 _QUERIES_PER_KEY = ("repeats", "num_key_value_groups")
 
-# The parts of a feed-forward block before `down_proj`, and how many segments each has.
-_WIDENING = {"gate_proj": 1, "up_proj": 1, "gate_up_proj": 2}
+# The parts of a feed-forward block before its output, and how many segments each has.
+_WIDENING = {"gate_proj": 1, "up_proj": 1, "gate_up_proj": 2, "proj_1": 2}
+_NARROWING = ("down_proj", "proj_2")
 _PLAIN_PRODUCTS = {"Linear", "QuantizedLinear", "SwitchLinear", "QuantizedSwitchLinear"}
 
 # For more rows than this, sending the logits costs more than reading the whole output head.
@@ -142,8 +143,8 @@ class _Block:
 
 
 class _FeedForward(_Block):
-    def __init__(self, path: str, module: Any) -> None:
-        super().__init__(path, module, "down_proj", {*_WIDENING, "act_fn"})
+    def __init__(self, path: str, module: Any, output: str) -> None:
+        super().__init__(path, module, output, {*_WIDENING, "act_fn"})
 
     def runs(self, weights: tuple[float, ...]) -> list[range]:
         units = self.pieces
@@ -254,12 +255,12 @@ class ByTensor:
                     self._attentions.append(_Attention(paths[id(child)], child, output))
                     continue
                 for inner in child.modules():
-                    if "down_proj" in inner:
-                        self._feed_forwards.append(_FeedForward(paths[id(inner)], inner))
+                    if output := next((name for name in _NARROWING if name in inner), None):
+                        self._feed_forwards.append(_FeedForward(paths[id(inner)], inner, output))
                         if architecture not in SUM_EACH_EXPERT:
                             self._sums[id(child)] = child, _summed
                         else:
-                            has_experts = inner.down_proj.weight.ndim == 3
+                            has_experts = inner[output].weight.ndim == 3
                             how = _summed_by_expert if has_experts else _summed
                             self._sums[id(inner)] = inner, how
         # One architecture keeps a gate for each head outside its layers.

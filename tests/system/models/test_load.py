@@ -264,6 +264,7 @@ FAULTS = {
     "Expected shape": lambda at: edit(at / "config.json", intermediate_size=128),
     "Missing 9 parameters": lambda at: edit(at / "config.json", num_hidden_layers=7),
     "not in model": lambda at: edit(at / "config.json", num_hidden_layers=5),
+    "missing or mistyped": lambda at: edit(at / "config.json", hidden_size="64"),
     "config.json is missing": lambda at: (at / "config.json").unlink(),
     "config.json is cut short": lambda at: os.truncate(at / "config.json", 30),
     "tokenizer.json is missing": lambda at: (at / "tokenizer.json").unlink(),
