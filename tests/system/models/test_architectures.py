@@ -1,4 +1,10 @@
-"""Every split that is offered gives the whole model's logits, with the same bits on each rank."""
+"""Every split that is offered gives the whole model's logits, with the same bits on each rank.
+
+With WRITE_DOCS=1, it writes the table of architectures in docs/models.md.
+"""
+
+import os
+from pathlib import Path
 
 import pytest
 
@@ -99,8 +105,30 @@ def outcomes():
     ],
 )
 def test_a_split_gives_the_logits_of_the_whole_model(outcomes, label, split):
-    ranks = [outcome[split] for outcome in outcomes[label]]
-    assert [rank["raised"] for rank in ranks if "raised" in rank] == []
-    assert len({rank["checksum"] for rank in ranks}) == 1
+    assert fault_in(outcomes[label], split) is None
+
+
+def fault_in(outcome, split):
+    ranks = [each[split] for each in outcome]
+    if raised := [rank["raised"] for rank in ranks if "raised" in rank]:
+        return raised
+    if len({rank["checksum"] for rank in ranks}) > 1:
+        return "the ranks' logits differ"
     [error] = [rank["error"] for rank in ranks if "error" in rank]
-    assert error < 2e-4
+    return None if error < 2e-4 else f"a logit is off by {error}"
+
+
+def test_the_docs_list_the_splits_that_were_shown_to_be_right(outcomes):
+    rows = {("layers", "tensor"): [], ("layers",): [], ("tensor",): [], (): []}
+    for name in sorted(tiny.architectures(), key=str.lower):
+        tried = ON_THREE[name]["splits"] if name in ON_THREE else []
+        rows[tuple(each for each in tried if not fault_in(outcomes[name], each))].append(name)
+    table = "| split | how many | architectures |\n|---|--:|---|\n" + "".join(
+        f"| {' or '.join(splits) or 'refused'} | {len(names)} | `{'`, `'.join(names)}` |\n"
+        for splits, names in rows.items()
+    )
+    page, mark = Path(__file__).parents[3] / "docs" / "models.md", "<!-- generated -->\n"
+    text, _, written = page.read_text().partition(mark)
+    if os.environ.get("WRITE_DOCS"):
+        page.write_text(text + mark + (written := table))
+    assert written == table, "run this test with WRITE_DOCS=1"
