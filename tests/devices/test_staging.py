@@ -1,17 +1,20 @@
 """Arrays on the stand-in GPU. It fails any call that makes a loop wait for it."""
 
 import asyncio
+import contextlib
 import gc
 import threading
 import weakref
 
 import numpy as np
 import pytest
+import trio
 
 import nuvec
-from nuvec import sharded
+from nuvec import sharded, testing
 from nuvec.api.internal import in_pieces
 from nuvec.config import thresholds
+from nuvec.serving import HandlerError, Service
 from tests.support.clusters import MIXED, NATIVE, running
 from tests.support.gpus import Array, Stream
 from tests.support.values import assert_same, eventually, reduced, sample
@@ -274,6 +277,76 @@ async def test_a_timeout_leaves_the_array_unwritten(gpu, pieces):
         with pytest.raises(nuvec.GroupTimeoutError):
             await first.all_sum(x, x, timeout=0.05)
     assert not gpu.uploads
+
+
+@pytest.mark.parametrize("name", ["in place", "all_gather", "tree"])
+async def test_a_call_that_fails_waits_for_its_input_to_be_read_with_the_loop_free(gpu, name):
+    call = CALLS[name][0] if name in CALLS else lambda group, x: group.all_sum([x, x[1:]])
+    async with running(NATIVE, 2, pieces=True) as (first, second):
+        gate = gpu.current.stall()
+        task = asyncio.ensure_future(call(first, Array.of(gpu, sample(0, 100_000))))
+        with pytest.raises(nuvec.NuvecError):  # a timeout, or a mismatch with a tree's first part
+            await second.barrier(timeout=0.01)
+        await first.wait_failed()
+        for _ in range(10):
+            await asyncio.sleep(0.001)
+        assert not task.done()
+        gate.set()
+        with pytest.raises(nuvec.NuvecError):
+            await task
+    assert not gpu.uploads
+
+
+async def test_an_abort_between_pieces_leaves_the_group_working(gpu):
+    async with running(NATIVE, 2, pieces=True) as (first, second):
+        has_begun, gate = threading.Event(), threading.Event()
+        gpu.on_copy = lambda is_upload: is_upload and (has_begun.set(), gate.wait(30))
+
+        async def leave():
+            with contextlib.suppress(KeyError), second.tagged("t") as view:
+                call = view.all_sum(sample(1, COUNT))
+                await eventually(has_begun.is_set)
+                call.close()
+                raise KeyError
+            await asyncio.gather(first.barrier(), second.barrier())
+            gate.set()
+
+        x, leaving = Array.of(gpu, sample(0, COUNT)), asyncio.ensure_future(leave())
+        with pytest.raises(nuvec.AbortedError), first.tagged("t") as view:
+            await view.all_sum(x, x)
+        await leaving
+        x = Array.of(gpu, sample(0, COUNT))
+        await asyncio.gather(
+            first.all_sum(x, x, tag="t"), second.all_sum(sample(1, COUNT), tag="t")
+        )
+        assert_on_gpu(x, reduced("all_sum", 2, COUNT))
+
+
+async def test_a_service_sees_that_a_handler_waits_for_a_rank_that_has_returned(gpu):
+    async def application(group):
+        async def handle(view, is_wrong):
+            if not (is_wrong and view.rank):
+                return float((await view.all_sum(Array.of(gpu, np.ones(1)))).memory[0])
+
+        service = Service(handle)
+        if group.rank:
+            return await service.work()
+        async with service:
+            with pytest.raises(HandlerError, match="rank 1"):
+                await service.call(True)
+            assert await service.call(False) == 2
+
+    await testing.run(application, 2)
+
+
+def test_trio_waits_for_the_copies_too(gpu):
+    async def main():
+        with nuvec.Group.single() as group:
+            x = Array.of(gpu, values := sample(0, 5))
+            assert_on_gpu(await group.all_sum(x), values)
+            assert_on_gpu(await group.all_gather(x), values)
+
+    trio.run(main)
 
 
 @pytest.mark.parametrize("count", [5, COUNT - 1, 2 * COUNT])

@@ -175,6 +175,7 @@ class Pipeline:
         return is_forked or (self._ending.poll() and self._parts.poll())
 
     def arm(self, waker: Waker) -> bool:
+        self._parts.started[-1].waker = waker  # A service tells by this who waits for the call.
         return self._ending.arm(waker) and self._parts.arm(waker)
 
     def result(self) -> None:
@@ -206,6 +207,7 @@ class Pipeline:
             if not part.poll():
                 block_for(partial(self._arm, part), math.inf)
             if self._is_abandoned:
+                part.operation.notify(-1, 0)  # This thread's pipe is about to close.
                 # The others still need the rest, and the caller is about to have the array again.
                 for later in range(index + 2, len(started)):
                     self._download(later, np.empty(shape, self._dtype))
@@ -219,7 +221,7 @@ class Pipeline:
 
     def _arm(self, part: Transfer, waker: Waker) -> bool:
         self._waker = waker
-        return self._is_abandoned or part.arm(waker)
+        return self._is_abandoned or part.operation.notify(waker.descriptor, waker.token)
 
     def _download(self, index: int, buffer: NDArray) -> None:
         part, span = self._parts.started[index], self._spans[index]

@@ -80,15 +80,19 @@ class Transfer(msgspec.Struct, Request, eq=False):
     __repr__ = object.__repr__
 
     def poll(self) -> bool:
-        return self.owner.session.forked or self.operation.poll()
+        if self.owner.session.forked:
+            return True
+        return self.operation.poll() and (self.job is None or not self.reader)
 
     def arm(self, waker: Waker) -> bool:
         self.waker = waker
-        return self.operation.notify(waker.descriptor, waker.token)
+        if not self.operation.notify(waker.descriptor, waker.token):
+            return False
+        if reader := self.reader:
+            reader.add_done_callback(lambda _: waker.wake())
+        return not reader
 
     def result(self) -> Any:
-        if self.job is not None:
-            self.wait_for_job()
         self.owner.finish(self)
         if self.peer != ALL:
             self.let_go()
@@ -98,10 +102,16 @@ class Transfer(msgspec.Struct, Request, eq=False):
     def abandon(self) -> Callable[[], None] | None:
         return self.owner.abandon(self)
 
+    @property
+    def reader(self) -> concurrent.futures.Future[NDArray] | None:
+        """The job, while it reads the caller's array. It may outlast an operation that fails."""
+        job, source = self.job, self.source
+        is_reading = job and isinstance(source, Input) and source.borrows and not job.done()
+        return job if is_reading else None
+
     def wait_for_job(self) -> None:
-        """A call that fails may end while a worker is still reading the caller's array."""
-        if (job := self.job) and isinstance(source := self.source, Input) and source.borrows:
-            concurrent.futures.wait([job])
+        if reader := self.reader:
+            concurrent.futures.wait([reader])
 
     def let_go(self) -> None:
         """A send is remembered until its receiver says that it has it. Its array need not be."""

@@ -62,17 +62,15 @@ class Parts:
     def poll(self) -> bool:
         limit = time.monotonic() + thresholds.CALLER_LIMIT_SECONDS
         for part in self.started:
-            if not (part.operation.done or (time.monotonic() < limit and part.poll())):
+            if not (_has_ended(part) or (time.monotonic() < limit and part.poll())):
                 return bool(part.owner.session.forked)
         return True
 
     def arm(self, waker: Waker) -> bool:
         # The last one ends last, unless it is dropped while an earlier one is given some grace.
-        return all(part.operation.done or part.arm(waker) for part in reversed(self.started))
+        return all(_has_ended(part) or part.arm(waker) for part in reversed(self.started))
 
     def result(self) -> None:
-        for part in self.started:
-            part.wait_for_job()
         if error := self.end(self):
             raise error
 
@@ -84,6 +82,10 @@ class Parts:
                 copies.pop(0)()
 
         return copy_all if copies else None
+
+
+def _has_ended(part: Transfer) -> bool:
+    return part.operation.done and (part.job is None or not part.reader)
 
 
 def _combined(

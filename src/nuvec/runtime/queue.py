@@ -113,8 +113,10 @@ class Queue:
         """Let it go on, for the other ranks' sake, with copies of the caller's arrays."""
         session, driver = self.session, self._driver
         with session.lock:
-            if session.forked or not session.do(driver.adopt, transfer):
+            if session.forked:
                 return None
+            if not session.do(driver.adopt, transfer):
+                return transfer.wait_for_job if transfer.reader else None
             source = transfer.source
 
         def copy() -> None:
