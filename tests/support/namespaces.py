@@ -72,6 +72,21 @@ class Machines:
             self.ip(rank, f"link set en{rank} up")
             self.ip(rank, f"address add fe80::{rank + 1}/64 dev en{rank} nodad")
 
+    def join(self, one, other, network=None):
+        """A cable between two machines, as `network`.1 and .2, or with link-local addresses."""
+        self._cable(one, f"to{other}", other, f"to{one}")
+        for end, far, number in ((one, other, 1), (other, one, 2)):
+            address = f"{network}.{number}/24" if network else f"fe80::{end + 1}/64 nodad"
+            self.ip(end, f"address add {address} dev to{far}")
+
+    def slow(self, rank, device, megabits):
+        """Limit what a machine sends on an interface."""
+        shape = f"qdisc add dev {device} root tbf rate {megabits}mbit burst 64kb latency 100ms"
+        _run("tc", "-n", self.names[rank], *shape.split())
+
+    def block_multicast(self, rank):
+        self._filter(rank, "udp dport 5353 drop\n")
+
     def contain(self, rank, ports):
         """Put a rank of a switch in a container, whose host takes its address and maps `ports`.
 

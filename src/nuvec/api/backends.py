@@ -14,7 +14,7 @@ from typing import Any
 from nuvec.api.forming import Forming, check, form
 from nuvec.api.group import Group, scope_of
 from nuvec.config import environment
-from nuvec.config.environment import JacclSetup, Setup
+from nuvec.config.environment import DiscoverySetup, JacclSetup, Setup
 from nuvec.config.options import Backend, Options, given, key_bytes
 from nuvec.errors import ConfigError, NuvecError
 from nuvec.forming import healing
@@ -49,7 +49,11 @@ class Cache:
     ) -> tuple[Setup | None, Options]:
         """What to form, and with which options."""
         resolved = environment.resolve_options(options, self._last_read)
-        return environment.describe(backend, strict=strict, last_read=self._last_read), resolved
+        is_given = options is not None and "discover" in given(options)
+        if is_given and resolved.discover and backend != Backend.JACCL:
+            return environment.discovery_setup(resolved.discover), resolved
+        setup = environment.describe(backend, strict=strict, last_read=self._last_read)
+        return None if is_given and isinstance(setup, DiscoverySetup) else setup, resolved
 
     def form(self, setup: Setup, options: Options) -> Coroutine[Any, Any, Group]:
         return form(setup, options)
@@ -183,6 +187,8 @@ def _check_fits(asked: Options | None, have: Options, engine: str) -> None:
         "shared_memory": asked.shared_memory != have.shared_memory,
         "extra_links": asked.extra_links != have.extra_links,
         "pieces": asked.pieces != have.pieces,
+        "discover": asked.discover != have.discover,
+        "job": asked.job != have.job,
         "wire": asked.wire != have.wire,
         "engine": "auto" not in (asked.engine, engine) and asked.engine != engine,
     }

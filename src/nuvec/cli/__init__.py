@@ -13,7 +13,18 @@ from nuvec.errors import NuvecError
 
 __all__ = ["main"]
 
-_COMMANDS = ("launch", "serve", "status", "doctor", "bench", "share", "trace", "pair", "keygen")
+_COMMANDS = (
+    "launch",
+    "serve",
+    "join",
+    "status",
+    "doctor",
+    "bench",
+    "share",
+    "trace",
+    "pair",
+    "keygen",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,8 +17,8 @@ Environment: TypeAlias = dict[str, str]
 
 LOOPBACK = "127.0.0.1"
 
-# Left over from another job, these would describe another group or another key.
-_CONFLICTING = frozenset(
+# Left over from another job, these would describe another group.
+DESCRIBING = frozenset(
     {
         "JACCL_COORDINATOR",
         "JACCL_IBV_DEVICES",
@@ -29,11 +29,15 @@ _CONFLICTING = frozenset(
         "MLX_JACCL_COORDINATOR",
         "MLX_JACCL_RING",
         "MLX_RANK",
-        "NUVEC_DISTRIBUTED_KEY",
-        "NUVEC_DISTRIBUTED_KEY_FILE",
+        "NUVEC_DISTRIBUTED_DISCOVER",
         "NUVEC_DISTRIBUTED_RENDEZVOUS",
     }
 )
+_CONFLICTING = DESCRIBING | {
+    "NUVEC_DISTRIBUTED_KEY",
+    "NUVEC_DISTRIBUTED_KEY_FILE",
+    "NUVEC_DISTRIBUTED_JOB",
+}
 
 
 @contextlib.contextmanager

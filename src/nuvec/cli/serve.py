@@ -1,7 +1,8 @@
 """Serve a language model across ranks, with OpenAI's API.
 
-  nuvec serve MODEL -n 2    starts two ranks on this machine
-  nuvec serve MODEL         is one rank of the job that the usual variables describe, or alone
+  nuvec serve MODEL --machines 3    waits for two machines that run `nuvec join`
+  nuvec serve MODEL -n 2            starts two ranks on this machine
+  nuvec serve MODEL                 is one rank of the job that the variables describe, or alone
 
 Rank 0 takes the requests, and only it needs the model. Answers outlive a lost worker while the
 model fits in the rest. With NUVEC_API_KEY, clients must send that as their bearer token.
@@ -21,6 +22,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 
+from nuvec.cli import machines
 from nuvec.cli.arguments import UsageError, positive_int, whole_number
 from nuvec.cli.awake import kept_awake
 from nuvec.cli.local_job import ring_environments
@@ -37,7 +39,10 @@ _RESTART_SECONDS, _MOST_RESTART_SECONDS = 1.0, 60.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
-    add("-n", "--ranks", type=positive_int, metavar="N", help="start this many on this machine")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("-n", "--ranks", type=positive_int, metavar="N", help="start this many on this machine")
+    where("--machines", type=positive_int, metavar="N", help="use this many, counting this one")
+    machines.add_job(parser)
     add("--split", choices=["auto", "layers", "tensor"], default="auto", help="default: auto")
     add("--weights", type=_weights, metavar="2,1", help="each rank's share (default: measured)")
     add("--float32", action="store_true", help="widen the weights")
@@ -45,16 +50,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=_port, default=8000, help="default: %(default)s")
     add("--insecure", action="store_true", help=f"allow such a host without {API_KEY}")
     add("--cors", type=_origin, action="append", metavar="ORIGIN", help="let its web pages call")
-    add("--cache", metavar="FOLDER", help="where a rank keeps the tensors that it is sent")
+    add_cache(parser)
     add("--cache-tokens", type=positive_int, metavar="N", help="keep keys and values for at most N")
     add("--child", action="store_true", help=argparse.SUPPRESS)
 
 
-def run(args: argparse.Namespace) -> int:
+def add_cache(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache", metavar="FOLDER", help="where a rank keeps what it is sent")
+
+
+def require_packages() -> None:
     if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
         raise UsageError(f'{missing[0]} is missing. In nuvec\'s folder: pip install ".[serve]"', 1)
+
+
+def run(args: argparse.Namespace) -> int:
+    require_packages()
+    machines.set_variables(args.machines, args.job)
+    if args.machines:
+        os.environ[environment.RANK] = "0"
     setup = None if args.ranks else environment.complete_setup(Backend.ANY, None)
-    size, number = args.ranks or (setup.size if setup else 1), setup.rank if setup else 0
+    size, number = (
+        args.ranks or (setup.size if setup else 1),
+        setup.rank if setup and setup.size > 1 else 0,
+    )
     if args.weights and len(args.weights) != size:
         raise UsageError(f"--weights needs a number for each of {size} rank(s)")
     key = os.environ.get(API_KEY, "").strip() or None
@@ -72,6 +91,10 @@ def run(args: argparse.Namespace) -> int:
         from nuvec.server.metrics import printable
         from nuvec.server.rank import Front, Rank, Settings
 
+        if isinstance(setup, environment.DiscoverySetup) and size > 1:
+            found = machines.wait(setup, machines.server_options())
+            if found.rank == 0 and not listener:
+                listener = stack.enter_context(_listen(args, key))
         settings = Settings(args.model, args.split, args.weights, args.float32, args.cache_tokens)
         rank = Rank(settings, args.cache)
         try:

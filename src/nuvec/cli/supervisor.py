@@ -47,16 +47,18 @@ def run_ranks(
     max_restarts: int = 0,
     input_to_all: bool = False,
     grace: float = STOP_SECONDS,
+    first: int = 0,
 ) -> int:
     """Runs `command` once per environment, and returns the job's exit status. Main thread only.
 
     That status is 0, or that of the rank that failed first, or 128 + N after signal N. Nothing that
     the ranks started outlives the call. A rank counts as failed only once it has been started again
-    `max_restarts` times. After a signal, the ranks get `grace` seconds to end.
+    `max_restarts` times. After a signal, the ranks get `grace` seconds to end. What is printed
+    numbers the ranks from `first`.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(kept_awake())
-        job = _Job(stack, command, environments, prefix, input_to_all)
+        job = _Job(stack, command, environments, prefix, input_to_all, first)
         return job.supervise(max_restarts, grace)
 
 
@@ -84,10 +86,12 @@ class _Job:
         environments: Sequence[Mapping[str, str]],
         prefix: Callable[[int], str],
         input_to_all: bool,
+        first: int,
     ) -> None:
         self._command, self._environments, self._prefix = command, environments, prefix
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._signals: list[int] = []
+        self._first = first
         self._exits: list[tuple[int, int]] = []  # rank and return code, in the order of exit
         self._runs: dict[int, _Run] = {}  # each rank's latest
         stack.enter_context(_handling_stop_signals(self._on_signal))
@@ -123,7 +127,7 @@ class _Job:
         if not failures:
             return 128 + self._signals[0] if self._signals else 0
         rank, code = failures[0]
-        print(f"nuvec: rank {rank} {describe_exit(code)}", file=sys.stderr)
+        print(f"nuvec: rank {self._first + rank} {describe_exit(code)}", file=sys.stderr)
         return code if code > 0 else 128 - code
 
     def _restart_failed_ranks(self, max_restarts: int) -> None:
@@ -141,9 +145,8 @@ class _Job:
             self._discard(rank)
             self._exits.remove((rank, code))
             count = f"restart {restarts[rank]} of {max_restarts}"
-            self._relay.say(
-                f"nuvec: rank {rank} {describe_exit(code)}; starting it again ({count})"
-            )
+            what = f"rank {self._first + rank} {describe_exit(code)}"
+            self._relay.say(f"nuvec: {what}; starting it again ({count})")
             self._start(rank)
 
     def _stop(self, seconds: float) -> None:
@@ -178,7 +181,7 @@ class _Job:
             self._runs[rank] = _Run(process, process_group, guard.pop_all())
         assert process.stdout and process.stderr
         for target, source in ((1, process.stdout), (2, process.stderr)):
-            self._relay.add(source, target, self._prefix(rank), prompts=rank == 0)
+            self._relay.add(source, target, self._prefix(self._first + rank), prompts=rank == 0)
         threading.Thread(target=self._await_exit, args=(rank, process), daemon=True).start()
 
     def _spawn(self, rank: int, process_group: int) -> subprocess.Popen[bytes]:

@@ -13,11 +13,13 @@ from nuvec.config import devices, hostfile, launcher_file, launchers, textfile, 
 from nuvec.config.addresses import Address
 from nuvec.config.devices import Matrix
 from nuvec.config.options import (
+    DISCOVER,
     OPENSSL,
     OPTION_VARIABLES,
     TRACE,
     Backend,
     Options,
+    checked_discover,
     given,
     with_environment,
 )
@@ -33,7 +35,7 @@ JACCL_DEVICES = ("JACCL_IBV_DEVICES", "MLX_IBV_DEVICES")
 JACCL_COORDINATOR = ("JACCL_COORDINATOR", "MLX_JACCL_COORDINATOR")
 JACCL_RING = ("JACCL_RING", "MLX_JACCL_RING")
 
-_RING_VARIABLES = (HOSTFILE, RANK, RENDEZVOUS)
+_RING_VARIABLES = (HOSTFILE, RANK, RENDEZVOUS, DISCOVER)
 _JACCL_VARIABLES = (*JACCL_RANK, *JACCL_DEVICES, *JACCL_COORDINATOR, *JACCL_RING)
 _BACKEND_VARIABLES = {
     Backend.RING: _RING_VARIABLES,
@@ -41,8 +43,7 @@ _BACKEND_VARIABLES = {
     Backend.ANY: tuple(dict.fromkeys(_RING_VARIABLES + _JACCL_VARIABLES)),
 }
 VARIABLES = (
-    *_BACKEND_VARIABLES[Backend.ANY],
-    *OPTION_VARIABLES,
+    *dict.fromkeys((*_BACKEND_VARIABLES[Backend.ANY], *OPTION_VARIABLES)),
     TRACE,
     OPENSSL,
     *launchers.LAUNCHER_VARIABLES,
@@ -71,6 +72,14 @@ class RendezvousSetup:
 
 
 @dataclass(frozen=True)
+class DiscoverySetup:
+    """A ring whose processes find each other. Its `rank` is known only if it is claimed."""
+
+    size: int
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
 class JacclSetup:
     """A JACCL group: a ring if `ring`, whether by choice or by its cables, else a mesh."""
 
@@ -84,7 +93,8 @@ class JacclSetup:
         return len(self.devices)
 
 
-Setup: TypeAlias = RingSetup | RendezvousSetup | JacclSetup
+RankedSetup: TypeAlias = RingSetup | RendezvousSetup | JacclSetup
+Setup: TypeAlias = RankedSetup | DiscoverySetup
 
 
 def backend_named(value: object) -> Backend:
@@ -158,9 +168,24 @@ def complete_setup(backend: Backend, last_read: dict[str, object] | None) -> Set
     """What the variables describe; `None`, with no warning, unless that is a whole group."""
     if backend == Backend.JACCL:
         return jaccl_setup(last_read)
-    if backend == Backend.RING:
-        return _ring_setup(last_read) or _rendezvous_setup()
-    return _ring_setup(last_read) or jaccl_setup(last_read) or _rendezvous_setup()
+    setup = (
+        _ring_setup(last_read)
+        or (jaccl_setup(last_read) if backend == Backend.ANY else None)
+        or _rendezvous_setup()
+    )
+    if setup is None and DISCOVER in os.environ:
+        return discovery_setup(checked_discover(variables.whole_number(DISCOVER), DISCOVER))
+    return setup
+
+
+def discovery_setup(size: int) -> DiscoverySetup:
+    """`MLX_RANK` claims a rank, and so does a launcher's, if its job is of this size."""
+    if RANK in os.environ:
+        with located(f"{variables.shown(RANK)} with discover={size}"):
+            hostfile.check_rank(rank := variables.whole_number(RANK), size)
+        return DiscoverySetup(size, rank)
+    rank, launched = launcher.rank_and_size() if (launcher := launchers.detect()) else (0, 0)
+    return DiscoverySetup(size, rank if launched == size else None)
 
 
 def _ring_setup(last_read: dict[str, object] | None) -> RingSetup | None:
@@ -246,7 +271,8 @@ def _missing(backend: Backend) -> list[str]:
 def _needs(backend: Backend) -> str:
     ring = (
         f"The ring needs {HOSTFILE} and {RANK}, which `nuvec launch` and mlx.launch set, or under "
-        f"torchrun, mpiexec or srun, rank 0's host:port in {RENDEZVOUS}."
+        f"torchrun, mpiexec or srun, rank 0's host:port in {RENDEZVOUS}. Or set {DISCOVER} to "
+        "the number of ranks."
     )
     jaccl = "JACCL needs {}, {}, and {}.".format(
         *(" or ".join(names) for names in (JACCL_RANK, JACCL_DEVICES, JACCL_COORDINATOR))

@@ -1,10 +1,13 @@
 """The settings of a group: `Backend` and `Options`."""
 
 import enum
+import hmac
 import math
 import numbers
 import os
+import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import InitVar, dataclass
 from typing import Any, Literal, Self, TypeAlias, get_args
 
@@ -18,6 +21,8 @@ Engine: TypeAlias = Literal["auto", "native", "stream"]
 Wire: TypeAlias = Literal["nuvec", "mlx"]
 
 SHORTEST_SAFE_KEY = 16
+MAX_DISCOVER = 32  # each process links to every other
+_LONGEST_JOB = 100  # bytes; it is announced
 
 TIMEOUT = "NUVEC_DISTRIBUTED_TIMEOUT"
 FORM_TIMEOUT = "NUVEC_DISTRIBUTED_FORM_TIMEOUT"
@@ -31,6 +36,9 @@ MIN_SIZE = "NUVEC_DISTRIBUTED_MIN_SIZE"
 SHARED_MEMORY = "NUVEC_DISTRIBUTED_SHARED_MEMORY"
 EXTRA_LINKS = "NUVEC_DISTRIBUTED_EXTRA_LINKS"
 PIECES = "NUVEC_DISTRIBUTED_PIECES"
+DISCOVER = "NUVEC_DISTRIBUTED_DISCOVER"
+JOB = "NUVEC_DISTRIBUTED_JOB"
+PEERS = "NUVEC_DISTRIBUTED_PEERS"
 OPTION_VARIABLES = (
     TIMEOUT,
     FORM_TIMEOUT,
@@ -46,6 +54,9 @@ OPTION_VARIABLES = (
     SHARED_MEMORY,
     EXTRA_LINKS,
     PIECES,
+    DISCOVER,
+    JOB,
+    PEERS,
 )
 
 # For the whole process, so they are no fields of `Options`.
@@ -91,6 +102,9 @@ _DEFAULTS: dict[str, Any] = {
     "shared_memory": _Default(True),
     "extra_links": _Default(True),
     "insecure": _Default(False),
+    "discover": _Default(None),
+    "job": _Default(None),
+    "peers": _Default(()),
     "pieces": _Default(False),
 }
 
@@ -117,6 +131,9 @@ class Options:
     shared_memory: use it in place of TCP with ranks on this host, unless `encrypt` is true
     extra_links:   let a TCP ring dial ranks that are not neighbours, for quicker small collectives
     insecure:      go beyond loopback with no key, so that whoever can reach a rank can join
+    discover:      form a ring of this many with the processes that have the same key and `job`
+    job:           a name that keeps this job apart from others with its key
+    peers:         with `discover`, hosts to ask directly, where multicast does not pass
     pieces:        reduce large arrays piece by piece, so that copies from a GPU overlap the network
     """
 
@@ -133,6 +150,9 @@ class Options:
     shared_memory: bool
     extra_links: bool
     insecure: bool
+    discover: int | None
+    job: str | None
+    peers: tuple[str, ...]
     pieces: bool
     # `dataclasses.replace` passes every field, and through this also the original. A field that
     # was left out there stays left out, so the copy still takes the environment's key, say.
@@ -155,6 +175,9 @@ class Options:
         extra_links: bool = _DEFAULTS["extra_links"],
         insecure: bool = _DEFAULTS["insecure"],
         pieces: bool = _DEFAULTS["pieces"],
+        discover: int | None = _DEFAULTS["discover"],
+        job: str | None = _DEFAULTS["job"],
+        peers: str | Sequence[str] | None = _DEFAULTS["peers"],
         _original: "Options | None" = None,
     ) -> None:
         arguments = {
@@ -171,6 +194,9 @@ class Options:
             "shared_memory": shared_memory,
             "extra_links": extra_links,
             "insecure": insecure,
+            "discover": discover,
+            "job": job,
+            "peers": peers,
             "pieces": pieces,
         }
         chosen = frozenset(
@@ -198,7 +224,8 @@ class Options:
             f"engine={self.engine!r}, wire={self.wire!r}, encrypt={self.encrypt}, "
             f"form_timeout={self.form_timeout}, invariant={self.invariant}, "
             f"min_size={self.min_size}, shared_memory={self.shared_memory}, "
-            f"extra_links={self.extra_links}, insecure={self.insecure}, pieces={self.pieces})"
+            f"extra_links={self.extra_links}, insecure={self.insecure}, pieces={self.pieces}, "
+            f"discover={self.discover}, job={self.job!r}, peers={self.peers})"
         )
 
 
@@ -221,8 +248,16 @@ def given(options: Options) -> frozenset[str]:
 
 
 def key_bytes(options: Options) -> bytes | None:
-    """The key as the handshake uses it: text as UTF-8, bytes as they are."""
+    """Text as UTF-8, bytes as they are."""
     return _encoded(options.key) if isinstance(options.key, str) else options.key
+
+
+def job_key(options: Options) -> bytes | None:
+    """What a handshake proves. It depends on `job`, so no connection can join two jobs."""
+    key = key_bytes(options)
+    return (
+        hmac.digest(key, f"job\0{options.job}".encode(), "sha256") if key and options.job else key
+    )
 
 
 def keeps_to_loopback(options: Options) -> bool:
@@ -255,6 +290,12 @@ def with_environment(chosen: dict[str, Any], last_read: dict[str, object] | None
             fields[name] = variables.flag(variable)
     if "min_size" not in chosen and MIN_SIZE in os.environ:
         fields["min_size"] = _min_size(variables.whole_number(MIN_SIZE), MIN_SIZE)
+    if "discover" not in chosen and DISCOVER in os.environ:
+        fields["discover"] = checked_discover(variables.whole_number(DISCOVER), DISCOVER)
+    if "job" not in chosen and JOB in os.environ:
+        fields["job"] = _job(os.environ[JOB], JOB)
+    if "peers" not in chosen and PEERS in os.environ:
+        fields["peers"] = _peers(os.environ[PEERS], PEERS)
     if "key" not in chosen:
         key = keys.from_variables(last_read)
         if key is None and fields.get("wire") != "mlx":
@@ -312,6 +353,12 @@ def _checked(name: str, value: object) -> object:
             return _key(value)
         case "min_size":
             return None if value is None else _min_size(value, name)
+        case "discover":
+            return None if value is None else checked_discover(value, name)
+        case "job":
+            return None if value is None else _job(value, name)
+        case "peers":
+            return () if value is None else _peers(value, name)
         case "engine" | "wire":
             choices = get_args(Engine if name == "engine" else Wire)
             if not isinstance(value, str) or value not in choices:
@@ -347,6 +394,31 @@ def _min_size(value: object, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ConfigError(f"{name} must be a whole number of ranks, 1 or more, not {value!r}")
     return int(value)
+
+
+def checked_discover(value: object, name: str) -> int:
+    if (size := _min_size(value, name)) > MAX_DISCOVER:
+        raise ConfigError(
+            f"{name} is {size}, but discovery is for at most {MAX_DISCOVER} ranks. For more, use a "
+            "hostfile or a rendezvous."
+        )
+    return size
+
+
+def _job(value: object, name: str) -> str | None:
+    is_text = isinstance(value, str) and value.strip().isprintable()
+    if not is_text or len(str(value).strip().encode()) > _LONGEST_JOB:
+        raise ConfigError(
+            f"{name} must be printable text of at most {_LONGEST_JOB} bytes, not {value!r:.120}"
+        )
+    return str(value).strip() or None
+
+
+def _peers(value: object, name: str) -> tuple[str, ...]:
+    hosts = re.split(r"[,\s]+", value) if isinstance(value, str) else value
+    if not isinstance(hosts, list | tuple) or not all(isinstance(host, str) for host in hosts):
+        raise ConfigError(f"{name} must be hosts, in a list or with commas, not {value!r}")
+    return tuple(dict.fromkeys(_advertised(name, host) for host in hosts if host.strip()))
 
 
 def _key(key: object) -> str | bytes | None:

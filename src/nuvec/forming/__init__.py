@@ -5,6 +5,7 @@ assemble.py          from links to an engine and a session
 
 addresses.py         where to listen and to dial, agreed over a store
 rendezvous.py        a ring that meets at rank 0; `status_port.py` lets `nuvec status` find it
+discovery/           a ring whose processes find each other
 star.py              every rank links to rank 0, and `all_gather.py` passes values over that
 
 ring.py, mlx.py      the links between neighbours, on nuvec's wire and on MLX's

@@ -1,10 +1,11 @@
 """Where the ranks of a job that heals listen: as a hostfile says, or as their own records do."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from nuvec.config.addresses import Address
-from nuvec.config.environment import JacclSetup, RingSetup, Setup
+from nuvec.config.environment import JacclSetup, RankedSetup, RingSetup
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError
 from nuvec.forming.addresses import listen_on
@@ -12,7 +13,18 @@ from nuvec.net import loopback, names, sockets
 from nuvec.wire.membership import Record
 
 
-def known_addresses(setup: Setup) -> dict[int, list[Address]]:
+class Finder(Protocol):
+    """Discovery, which follows the ranks from address to address while the job lasts."""
+
+    is_overdue: bool  # it has waited for the job's first `form_timeout` already
+    on_job_end: Callable[[], None]
+
+    def addresses_of(self, rank: int) -> list[Address]: ...
+
+    def close(self) -> None: ...
+
+
+def known_addresses(setup: RankedSetup) -> dict[int, list[Address]]:
     """Those that the variables give: every rank's, or only rank 0's."""
     if isinstance(setup, RingSetup):
         return dict(enumerate(setup.hosts))
@@ -20,15 +32,20 @@ def known_addresses(setup: Setup) -> dict[int, list[Address]]:
 
 
 class Directory:
-    def __init__(self, setup: Setup, records: Mapping[int, Record]) -> None:
+    def __init__(
+        self, setup: RankedSetup, records: Mapping[int, Record], finder: Finder | None = None
+    ) -> None:
         """`records` is kept up to date by its owner."""
         self.own_hosts: dict[int, str] = {}  # this rank's IP address on its last link to each
         self.absent: list[Address] = []  # those of its addresses that `listen` could not bind
         self._rank, self._known, self._records = setup.rank, known_addresses(setup), records
+        self._finder = finder
         self._has_hostfile = isinstance(setup, RingSetup)
 
     def addresses_of(self, rank: int) -> list[Address]:
         """One per wire, or none if it has never been heard of."""
+        if self._finder:
+            return self._finder.addresses_of(rank)
         if rank in self._known:
             return self._known[rank]
         if (address := self._published(rank)) is None:

@@ -5,11 +5,11 @@ import functools
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 
-from nuvec.config.environment import Setup
+from nuvec.config.environment import RankedSetup
 from nuvec.config.options import MIN_SIZE, Options
 from nuvec.errors import ConfigError, PeerLostError
 from nuvec.forming.assemble import Formed
-from nuvec.forming.directory import known_addresses
+from nuvec.forming.directory import Finder, known_addresses
 from nuvec.forming.member import Attempt, Member, members
 from nuvec.net import service, sockets
 from nuvec.net.farewell import is_ending
@@ -33,7 +33,11 @@ def check_min_size(options: Options, size: int) -> None:
 
 
 async def form(
-    setup: Setup, options: Options, form_roster: FormView, bound: list[socket.socket]
+    setup: RankedSetup,
+    options: Options,
+    form_roster: FormView,
+    bound: list[socket.socket],
+    finder: Finder | None = None,
 ) -> Formed:
     """The job's next group that has this rank in it. Takes over the `bound` sockets."""
     try:
@@ -45,7 +49,7 @@ async def form(
     if member:
         sockets.close_all(bound)
     else:
-        member = Member(setup, options, bound)
+        member = Member(setup, options, bound, finder)
     formed, roster = await member.join(form_roster, lambda formed: formed.session.halt())
     session = _sessions[member] = formed.session
     session.healing = Healing(member, roster.epoch)
@@ -55,7 +59,7 @@ async def form(
     return formed
 
 
-async def vacate(setup: Setup, keep_for: Options | None = None) -> Member | None:
+async def vacate(setup: RankedSetup, keep_for: Options | None = None) -> Member | None:
     """End what this process has left at this rank's place, unless that is a group that works.
 
     Returns the member there if it can go on with the options in `keep_for`.
@@ -99,7 +103,7 @@ async def _survey(session: Session, everyone: bool) -> Survey | None:
     return None if session.rank.root.life.stopped else await survey_of(session, everyone)
 
 
-def _place(setup: Setup) -> object:
+def _place(setup: RankedSetup) -> object:
     known = known_addresses(setup)
     return setup.rank, known.get(setup.rank, known[0])
 

@@ -18,11 +18,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 from nuvec.config.addresses import Address
-from nuvec.config.environment import JacclSetup, RingSetup, Setup
+from nuvec.config.environment import JacclSetup, RankedSetup, RingSetup
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError, GroupClosedError, NuvecError
 from nuvec.forming.condition import Condition
-from nuvec.forming.directory import Directory, known_addresses
+from nuvec.forming.directory import Directory, Finder, known_addresses
 from nuvec.forming.forming import Loan, new_terms
 from nuvec.forming.membership_link import MembershipLink
 from nuvec.net import loopback, service, sockets
@@ -41,6 +41,7 @@ T = TypeVar("T")
 
 _AFTER_A_REFUSAL = 0.5  # the peer dials within this time, and so learns of the disagreement too
 _AFTER_A_FAILURE = 0.05
+_TIME_TO_LINK = 2.0
 
 logger = logging.getLogger("nuvec")
 
@@ -62,19 +63,27 @@ class Attempt:
 class Member:
     """Owned by the service loop. Other threads may read `joining`."""
 
-    def __init__(self, setup: Setup, options: Options, bound: list[socket.socket]) -> None:
-        """Takes over the `bound` sockets, and listens on them in place of its addresses."""
+    def __init__(
+        self,
+        setup: RankedSetup,
+        options: Options,
+        bound: list[socket.socket],
+        finder: Finder | None = None,
+    ) -> None:
+        """Takes over `finder`, and the `bound` sockets, which stand in for its addresses."""
         assert options.min_size is not None
         self.setup, self.options = setup, options
         self.closed = False
-        self._bound = bound
+        self._bound, self._finder = bound, finder
+        if finder:
+            finder.on_job_end = lambda: self.close(JobEnded()) if self._has_served else None
         is_mesh = isinstance(setup, JacclSetup)
         rules = Rules(setup.size, options.min_size, options.timeout, options.form_timeout, is_mesh)
         wires = len(known_addresses(setup)[0])
         self._terms = new_terms(Purpose.MEMBERSHIP, setup.rank, setup.size, wires, options)
         self._state = Membership(setup.rank, self._terms.instance, rules)
         self._gossip = self._state.gossip
-        self._directory = Directory(setup, self._gossip.records)
+        self._directory = Directory(setup, self._gossip.records, finder)
         self._listener: Listener | None = None
         self._links: dict[LinkId, MembershipLink] = {}
         peers = (peer for peer in range(setup.size) if peer != setup.rank)
@@ -110,7 +119,9 @@ class Member:
     ) -> tuple[T, Roster]:
         """Wait for a roster and `form` it, until that works. Call `leave` when the group ends."""
         self._close_at, self._last_failure, self._has_served = math.inf, "", has_served.get()
-        self._state.ask(_now())
+        has_waited = self._finder and self._finder.is_overdue and not self._state.own.formed
+        waited = max(self.options.form_timeout - _TIME_TO_LINK, 0) if has_waited else 0
+        self._state.ask(_now() - waited)
         try:
             while True:
                 self._step_soon()
@@ -162,6 +173,8 @@ class Member:
         self._attempt.cancel()
         if self._listener:
             self._listener.close()
+        if self._finder:
+            self._finder.close()
         sockets.close_all(self._bound)
         while self._links:
             self._links.popitem()[1].close()

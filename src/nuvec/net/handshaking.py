@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import anyio
 
-from nuvec.config.options import Options, key_bytes
+from nuvec.config.options import Options, job_key
 from nuvec.net import names, tls
 from nuvec.net.stream import Stream, receive_exactly
 from nuvec.wire.handshake import (
@@ -31,7 +31,7 @@ async def as_dialler(
 ) -> tuple[Stream, Agreement]:
     """The connection, inside TLS if either end insists. Raises `HandshakeError` or `OSError`."""
     terms = terms.on_connection(names.leaves_machine(plain.socket))
-    agreement = await shake_hands(plain, dial(terms, key_bytes(options)))
+    agreement = await shake_hands(plain, dial(terms, job_key(options)))
     on_agreed()
     if agreement.is_encrypted:
         return await tls.as_dialler(plain, agreement, options), agreement

@@ -2,28 +2,11 @@
 
 import ipaddress
 import socket
-from typing import Annotated
 
-import msgspec
-
-Ip = ipaddress.IPv4Interface | ipaddress.IPv6Interface
+from nuvec.wire.discovery import MAX_ADDRESSES, MAX_INTERFACES, Interface
 
 # Apple's own: AirDrop's two, and the links to a Mac's coprocessors.
 _NOT_NETWORKS = ("awdl", "llw", "anpi")
-
-
-class Interface(msgspec.Struct, frozen=True):
-    name: Annotated[str, msgspec.Meta(max_length=64)]
-    addresses: tuple[str, ...]  # with their prefixes and no zones, IPv4 first
-
-    @property
-    def ips(self) -> list[Ip]:
-        """Raises `ValueError`."""
-        return [ipaddress.ip_interface(each) for each in self.addresses]
-
-    def host(self, ip: Ip) -> str:
-        """An address as it is dialled on this interface."""
-        return f"{ip.ip}%{self.name}" if ip.version == 6 and ip.is_link_local else str(ip.ip)
 
 
 def own() -> tuple[Interface, ...]:
@@ -38,11 +21,13 @@ def own() -> tuple[Interface, ...]:
         ]
         if adapter.name.startswith(_NOT_NETWORKS) or any(ip.ip.is_loopback for ip in ips):
             continue
-        ips.sort(key=lambda ip: (ip.version, int(ip)))
+        ips.sort(key=lambda ip: (ip.version, ip.version == 6 and not ip.is_link_local, int(ip)))
         empty = Interface(adapter.name, ())
         if usable := tuple(str(ip) for ip in ips if _can_bind(empty.host(ip))):
-            found.append(Interface(adapter.name, usable))
-    return tuple(found)
+            found.append(Interface(adapter.name, usable[:MAX_ADDRESSES]))
+    # A host of containers has an interface with only IPv6 for each of them.
+    found.sort(key=lambda each: each.ips[0].version)
+    return tuple(found[:MAX_INTERFACES])
 
 
 def _can_bind(host: str) -> bool:

@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 
 from nuvec.config import descriptors
 from nuvec.config.addresses import Address
-from nuvec.config.options import Options, keeps_to_loopback, key_bytes
+from nuvec.config.options import Options, job_key, keeps_to_loopback
 from nuvec.errors import ConfigError
 from nuvec.net import names, service, shared_memory, sockets, tls
 from nuvec.net.farewell import JobEnded
@@ -297,7 +297,7 @@ class Listener:
     async def _authenticate(
         self, plain: Stream, choose: Callable[[Terms | None], Handlers | None]
     ) -> tuple[Stream, Terms]:
-        key, leaves_machine = key_bytes(self._options), names.leaves_machine(plain.socket)
+        key, leaves_machine = job_key(self._options), names.leaves_machine(plain.socket)
         script = handshake.answer(choose, key, self._certify, leaves_machine=leaves_machine)
         agreement = await shake_hands(plain, script, lambda: self._said_hello.add(plain))
         if not agreement.is_encrypted:

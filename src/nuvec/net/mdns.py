@@ -20,8 +20,9 @@ from zeroconf.asyncio import AsyncZeroconf
 
 from nuvec.config.addresses import Address
 from nuvec.net import interfaces, names
-from nuvec.net.interfaces import Interface, plain
+from nuvec.net.interfaces import plain
 from nuvec.net.stream import close_socket, own, wait_readable
+from nuvec.wire.discovery import Interface
 
 MAX_PACKET = 1500
 _MOST_FIELDS = 8
@@ -43,7 +44,11 @@ OnHeard = Callable[[Announcement], object]
 
 
 async def run(
-    kind: str, on_heard: OnHeard, port: int = 0, fields: Mapping[str, str] | None = None
+    kind: str,
+    on_heard: OnHeard,
+    port: int = 0,
+    fields: Mapping[str, str] | None = None,
+    on_interfaces: Callable[[tuple[Interface, ...]], None] = lambda present: None,
 ) -> NoReturn:
     """Until cancelled, on every interface, as those come and go. With no `port` it only listens.
 
@@ -53,7 +58,7 @@ async def run(
     service = f"_{kind}._tcp.local."
     name = secrets.token_hex(8)
     while True:
-        present = interfaces.own()
+        on_interfaces(present := interfaces.own())
         async with anyio.create_task_group() as tasks:
             # One for each version, since macOS lets no IPv6 socket join an IPv4 group.
             for version in (zeroconf.IPVersion.V4Only, zeroconf.IPVersion.V6Only):

@@ -59,6 +59,7 @@ class Rank:
         # The model's thread sets these in `_load`, and the loop reads them afterwards.
         self._memory = Memory(0, 0, False)
         self._prompter: Prompter | None = None
+        self.is_stopping = False  # a worker that has had a signal
         self._options = _healing_options()
         self._service = BatchService(
             self._load,
@@ -101,7 +102,12 @@ class Rank:
 
     async def work(self) -> None:
         """On a signal this rank leaves, and the others go on if they can."""
-        with _on_signal(self._service.leave if self._options.min_size else self._service.drain):
+
+        async def stop() -> None:
+            self.is_stopping = True
+            await (self._service.leave() if self._options.min_size else self._service.drain())
+
+        with _on_signal(stop):
             await self._service.work()
 
     def _cost(self, order: Order) -> int:

@@ -64,7 +64,7 @@ def _connect(request: Any) -> Formed:
     is_limited = "form_timeout" in given(options)
     seconds = options.form_timeout if is_limited else request.timeout.total_seconds()
     if setup := environment.complete_setup(Backend.ANY, None):
-        if not members and (setup.rank, setup.size) != (rank, size):
+        if not members and (setup.size != size or setup.rank not in (rank, None)):
             raise ConfigError(
                 f"torch makes this process rank {rank} of {size}, but nuvec's variables make it "
                 f"rank {setup.rank} of {setup.size}. Make them agree, or unset nuvec's."

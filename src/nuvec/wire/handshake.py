@@ -47,6 +47,7 @@ class Purpose(enum.IntEnum):
     MEMBERSHIP = 5
     STATUS = 6
     RESUME = 7
+    DISCOVERY = 8
 
 
 class Verdict(enum.IntEnum):
@@ -338,6 +339,7 @@ _ACTIVITIES = {
     Purpose.MEMBERSHIP: "a group with min_size",
     Purpose.STATUS: "a status connection",
     Purpose.RESUME: "a wire of a link",
+    Purpose.DISCOVERY: "a group by discovery",
 }
 
 
@@ -371,6 +373,8 @@ def _disagreement(mine: Terms, theirs: Terms, *, dialling: bool) -> str | None:
         return None
     if theirs.job != mine.job:
         return "belongs to another job"
+    if mine.purpose is Purpose.DISCOVERY:  # Neither end has a rank yet.
+        return None
     if theirs.size != mine.size:
         return (
             f"has a group of size {theirs.size}, and this rank one of size {mine.size}: "

@@ -1,7 +1,7 @@
 """Find out why a cluster does not start.
 
 Run it as you would run your job: with the same variables, or under the same launcher. Alone, it
-shows what this rank would do and sends nothing to the others. With --connect on every rank, it
+shows what this rank would do, and under discovery whom it finds. With --connect on every rank, it
 forms the group and times each wire or cable alone. The exit status is 1 if there is a problem.
 
 With --self-test, it tries each part of nuvec on this machine, and prints a report for a bug report.
@@ -13,9 +13,10 @@ import warnings
 
 import msgspec
 
-from nuvec.cli.doctor import link_checks, local_checks, text
+from nuvec.cli.doctor import discovery_checks, link_checks, local_checks, text
 from nuvec.cli.doctor.report import Report
-from nuvec.config.options import Backend
+from nuvec.config.environment import DiscoverySetup
+from nuvec.config.options import Backend, Options
 from nuvec.net import service
 
 
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="any",
         help="as in init_backend (default: %(default)s)",
     )
+    add("--discover", action="store_true", help="list the nuvec processes on the network")
     add("--json", action="store_true", help="print one line of JSON in place of the text")
 
 
@@ -42,6 +44,9 @@ def run(args: argparse.Namespace) -> int:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         job = local_checks.run(report, Backend(args.backend), connecting=args.connect)
+        is_discovered = job and isinstance(job.setup, DiscoverySetup) and not args.connect
+        if (args.discover or is_discovered) and not report.problems:
+            service.spawn(discovery_checks.run(report, Options.from_env())).result()
         if not args.json:
             _show(text.of_local_checks(report))
         if args.connect and job:

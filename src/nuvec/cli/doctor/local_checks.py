@@ -15,9 +15,16 @@ from nuvec.cli.doctor import macos_checks
 from nuvec.cli.doctor.report import Device, Endpoint, Engine, Report, Topology, printable
 from nuvec.config import devices, environment, keys, launchers, variables
 from nuvec.config.addresses import Address
-from nuvec.config.environment import JacclSetup, RendezvousSetup, RingSetup, Setup
+from nuvec.config.environment import (
+    DiscoverySetup,
+    JacclSetup,
+    RankedSetup,
+    RendezvousSetup,
+    RingSetup,
+    Setup,
+)
 from nuvec.config.keys import KEY, KEY_FILE, USER_FILE
-from nuvec.config.options import ADVERTISE, Backend, Options, keeps_to_loopback
+from nuvec.config.options import ADVERTISE, DISCOVER, Backend, Options, keeps_to_loopback
 from nuvec.engines import verbs
 from nuvec.engines.choice import choose_engine, lacks_openssl
 from nuvec.errors import ConfigError
@@ -53,6 +60,8 @@ def run(report: Report, backend: Backend, *, connecting: bool) -> Job | None:
     if setup is None:
         return None
     report.topology = _topology(setup)
+    if isinstance(setup, DiscoverySetup):
+        return Job(setup, options) if options else None
     if isinstance(setup, RingSetup):
         _check_hostfile(report, setup)
     if options and options.advertise and not isinstance(setup, RendezvousSetup):
@@ -111,11 +120,13 @@ def _choose_backend(report: Report, backend: Backend, strict: bool) -> Setup | N
 def _why(setup: Setup | None, asked: Backend) -> str:
     if setup is None:
         return "no variable describes a group, so init_backend() gives a group of one"
+    if isinstance(setup, DiscoverySetup):
+        return f"{DISCOVER} is set, so the ranks find each other"
     if isinstance(setup, RendezvousSetup):
         launcher = launchers.detect()
         assert launcher is not None
         return f"{environment.RENDEZVOUS} is set, and {launcher.name} gave the rank and size"
-    lower_priority = [environment.RENDEZVOUS]
+    lower_priority = [environment.RENDEZVOUS, DISCOVER]
     if isinstance(setup, JacclSetup):
         spellings = environment.JACCL_RANK, environment.JACCL_DEVICES, environment.JACCL_COORDINATOR
         why = "{}, {} and {} are set".format(*(variables.first_set(*each) for each in spellings))
@@ -157,6 +168,8 @@ def _describe_engine(report: Report, options: Options) -> None:
 
 
 def _topology(setup: Setup) -> Topology:
+    if isinstance(setup, DiscoverySetup):
+        return Topology("ring", setup.rank, setup.size, None, [])
     if isinstance(setup, RendezvousSetup):
         return Topology("ring", setup.rank, setup.size, str(setup.address), [])
     if isinstance(setup, RingSetup):
@@ -195,7 +208,7 @@ def _list_devices(report: Report, setup: Setup | None) -> None:
             report.add_problem(f"on rank {setup.rank}, {error}")
 
 
-def _addresses(setup: Setup) -> list[Address]:
+def _addresses(setup: RankedSetup) -> list[Address]:
     if isinstance(setup, RingSetup):
         return [address for host in setup.hosts for address in host if address.port]
     return [setup.coordinator if isinstance(setup, JacclSetup) else setup.address]
@@ -225,7 +238,7 @@ def _key_alone() -> Options:
         return Options()
 
 
-async def _check_addresses(report: Report, setup: Setup, options: Options) -> None:
+async def _check_addresses(report: Report, setup: RankedSetup, options: Options) -> None:
     if isinstance(setup, RingSetup):
         peer = (setup.rank + 1) % setup.size
         own, dialled = setup.hosts[setup.rank], setup.hosts[peer]

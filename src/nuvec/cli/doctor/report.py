@@ -21,7 +21,7 @@ class Topology:
     """`ranks` has what each rank listens on, or for JACCL its cables; it is empty if unknown."""
 
     shape: str
-    rank: int
+    rank: int | None  # None until discovery has given it one
     size: int
     meeting_point: str | None  # the coordinator or the rendezvous
     ranks: list[list[str]]
@@ -71,6 +71,7 @@ class Report:
     why: str = ""
     topology: Topology | None = None
     addresses: list[Endpoint] = field(default_factory=list)
+    found: list[str] = field(default_factory=list)  # by discovery
     devices: list[Device] = field(default_factory=list)
     why_no_devices: str | None = None
     emulated: bool = False

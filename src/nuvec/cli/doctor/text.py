@@ -24,6 +24,7 @@ def of_local_checks(report: Report) -> str:
         "backend": [f"{report.backend or 'none'}: {report.why}"],
         "topology": _topology(report.topology) if report.topology else [],
         "addresses": [_endpoint(endpoint) for endpoint in report.addresses],
+        "found": report.found,
         "rdma": [*devices, *["(emulated)"] * report.emulated]
         if devices
         else [f"none: {report.why_no_devices}"],
@@ -61,7 +62,8 @@ def _section(label: str, lines: list[str]) -> str:
 
 
 def _topology(topology: Topology) -> list[str]:
-    lines = [f"rank {topology.rank} in a {topology.shape} of {topology.size}"]
+    place = "some rank" if topology.rank is None else f"rank {topology.rank}"
+    lines = [f"{place} in a {topology.shape} of {topology.size}"]
     if topology.meeting_point:
         lines[0] += f", meeting rank 0 at {topology.meeting_point}"
     for rank, entries in enumerate(topology.ranks):
