@@ -30,7 +30,7 @@ async def main():
         report = {"rank": group.members[group.rank], "size": group.size, "sum": int(total[0])}
         print(json.dumps(report | {"wires": wires}), flush=True)
         while not ended.is_set() and group.health():
-            if group.health().joining:
+            if group.joining:
                 await group.aclose()
             await asyncio.sleep(0.05)
 
