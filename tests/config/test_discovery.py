@@ -9,7 +9,11 @@ from nuvec.config.options import DISCOVER, JOB, PEERS, Backend, job_key
 
 
 def test_the_variables_are_read_as_people_write_them(monkeypatch):
-    for name, value in {DISCOVER: " 3 ", JOB: " train ", PEERS: "a, [::1]:9,,fe80::1%en0 a"}.items():
+    for name, value in {
+        DISCOVER: " 3 ",
+        JOB: " train ",
+        PEERS: "a, [::1]:9,,fe80::1%en0 a",
+    }.items():
         monkeypatch.setenv(name, value)
     options = Options.from_env()
     assert (options.discover, options.job) == (3, "train")

@@ -67,7 +67,9 @@ def test_nobody_decides_before_all_have_tried_each_other_or_with_no_ring():
 
 def test_claims_and_last_ranks_are_kept_and_the_rest_is_one_too_many():
     a, b, c, d, e = settled("abcde", 3)
-    profiles, ranks = seat([replace(a, last_rank=2), b, c, replace(d, claim=0), replace(e, claim=0)])
+    profiles, ranks = seat(
+        [replace(a, last_rank=2), b, c, replace(d, claim=0), replace(e, claim=0)]
+    )
     assert ranks == {0: "d", 1: "b", 2: "a"}
     assert [p.name for p in profiles if Seating(p, profiles).is_one_too_many] == ["c", "e"]
 

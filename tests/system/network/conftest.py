@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from tests.support.discovery import Cluster
 from tests.support.namespaces import Machines, enter
 from tests.support.programs import engine, nursery, start
 
@@ -11,6 +12,12 @@ __all__ = ["engine", "nursery", "start"]
 @pytest.fixture
 def machines():
     with contextlib.closing(Machines()) as made:
+        yield made
+
+
+@pytest.fixture
+def cluster(machines, tmp_path):
+    with contextlib.closing(Cluster(machines, tmp_path)) as made:
         yield made
 
 

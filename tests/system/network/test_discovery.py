@@ -1,18 +1,9 @@
 """Machines that find each other, with no hostfile, address or rank."""
 
-import contextlib
 import json
 import signal
 
 import pytest
-
-from tests.support.discovery import Cluster
-
-
-@pytest.fixture
-def cluster(machines, tmp_path):
-    with contextlib.closing(Cluster(machines, tmp_path)) as made:
-        yield made
 
 
 def formed(ranks):
@@ -87,12 +78,14 @@ def test_a_machine_takes_its_old_place_at_a_new_address(machines, cluster):
     assert (back.get("rank", back), back["sum"]) == (before, 6)
 
 
-def test_a_running_process_is_found_again_when_its_address_changes(machines, cluster):
+def test_running_processes_find_each_other_when_all_addresses_change(machines, cluster):
     machines.switch(2)
     ranks = [cluster.rank(machine, 2, min_size=2, timeout=3, form_timeout=30) for machine in (0, 1)]
     formed(ranks)
-    machines.ip(1, "address flush dev uplink")
-    machines.ip(1, "address add 10.0.0.77/24 dev uplink")
+    for machine in (0, 1):
+        machines.ip(machine, "address flush dev uplink")
+    for machine in (0, 1):
+        machines.ip(machine, f"address add 10.9.0.{machine + 1}/24 dev uplink")
     formed(ranks)
 
 

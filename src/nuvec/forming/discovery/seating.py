@@ -55,7 +55,7 @@ class Seating:
     @property
     def is_settled(self) -> bool:
         return all(
-            other.instance in one.tried and one.instance in other.tried
+            _have_tried(one, other)
             for one in self.waiting
             for other in self.fellows
             if other is not one
@@ -67,8 +67,7 @@ class Seating:
         own, holders = self._own, self.holders
         in_the_way = range(own.size) if own.claim is None else [own.claim]
         return all(
-            rank in holders and holders[rank] is not own and own.instance in holders[rank].tried
-            for rank in in_the_way
+            rank in holders and _have_tried(own, holders[rank]) for rank in in_the_way
         ) and all(each.instance != own.instance for each in holders.values())
 
     def roster(self, min_size: int | None = None) -> Roster:
@@ -128,6 +127,10 @@ class Seating:
 
 def _seat(profile: Profile) -> Seat:
     return Seat(profile.instance, profile.machine)
+
+
+def _have_tried(one: Profile, other: Profile) -> bool:
+    return other.instance in one.tried and one.instance in other.tried
 
 
 def _claims_0(fixed: dict[int, Profile]) -> bool:
