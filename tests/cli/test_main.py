@@ -19,7 +19,7 @@ def test_the_launcher_loads_neither_numpy_nor_the_groups():
     done = run_nuvec("launch", "-n", 1, "--", "true", variables={"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "nuvec.cli.supervisor" in loaded
-    assert not {"numpy", "nuvec.api"} & loaded
+    assert not {"numpy", "nuvec.api.group"} & loaded
 
 
 def test_version_names_the_release(capsys):

@@ -78,6 +78,9 @@ def test_a_variable_that_the_caller_overrode_is_not_read(env):
         extra_links=True,
         insecure=False,
         pieces=False,
+        discover=None,
+        job=None,
+        peers=(),
     )
     assert resolve_options(options) == options
 

@@ -38,6 +38,9 @@ def test_options_have_defaults_and_are_frozen_and_keyword_only():
         True,
         False,
         False,
+        None,
+        None,
+        (),
     )
     with pytest.raises(dataclasses.FrozenInstanceError):
         options.timeout = 1

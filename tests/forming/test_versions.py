@@ -18,9 +18,9 @@ from tests.support.forming import on_service_loop, options
 
 @on_service_loop
 async def test_both_ranks_of_a_ring_get_the_error_though_one_comes_later(ports, monkeypatch):
-    def speaking(script, first, *rest):
+    def speaking(script, first, *rest, **named):
         terms = first(None).terms if callable(first) else first
-        return script(first, *rest, versions=(terms.rank + 1,) * 2)
+        return script(first, *rest, versions=(terms.rank + 1,) * 2, **named)
 
     for name in ("dial", "answer"):
         monkeypatch.setattr(handshake, name, functools.partial(speaking, getattr(handshake, name)))

@@ -150,10 +150,10 @@ class Options:
     shared_memory: bool
     extra_links: bool
     insecure: bool
+    pieces: bool
     discover: int | None
     job: str | None
     peers: tuple[str, ...]
-    pieces: bool
     # `dataclasses.replace` passes every field, and through this also the original. A field that
     # was left out there stays left out, so the copy still takes the environment's key, say.
     _original: InitVar["Options | None"] = _ITSELF
