@@ -22,8 +22,8 @@ async def test_both_ranks_of_a_ring_get_the_error_though_one_comes_later(ports, 
         terms = first(None).terms if callable(first) else first
         return script(first, *rest, versions=(terms.rank + 1,) * 2, **named)
 
-    for name in ("dial", "answer"):
-        monkeypatch.setattr(handshake, name, functools.partial(speaking, getattr(handshake, name)))
+    for module, name in ((handshaking, "dial"), (handshake, "answer")):
+        monkeypatch.setattr(module, name, functools.partial(speaking, getattr(handshake, name)))
     hosts = ports.hosts(2)
 
     async def form(rank):
