@@ -164,7 +164,7 @@ async def test_pairings_at_once_are_found_by_their_codes_and_do_not_mix(network,
 
 async def test_without_multicast_the_error_names_the_option_that_then_works(network, machines):
     a, b = network(2)
-    machines._filter(1, "udp dport 5353 drop\n")
+    machines.block_multicast(1)
     offer = await a.offer()
     briefly = "import nuvec.cli.pair.meeting as m; m.SEARCH_SECONDS = 1"
     await (await b.start(offer.code, first=briefly)).ends(1, "no machine announces", "--address")

@@ -46,3 +46,10 @@ def test_a_wrong_result_fails_each_kind_of_check(machines, tmp_path):
     rows = rows_of(start(machines, "tcp", "mlx-cpu", "torch-cpu", variables=variables))
     assert [row["result"] for row in rows] == ["failed"] * 3
     assert all("all_sum" in row["summary"] and "is wrong" in row["summary"] for row in rows), rows
+
+
+def test_with_multicast_blocked_the_check_of_pairing_fails_and_says_why(machines):
+    machines.switch(1)
+    machines.block_multicast(0)
+    (row,) = rows_of(start(machines, "pairing"))
+    assert row["result"] == "failed" and "no machine announces it" in row["details"]

@@ -136,6 +136,14 @@ def _macos(_: Path) -> str:
     return "the power settings can be read, and caffeinate keeps this Mac awake"
 
 
+def _discovery(folder: Path) -> str:
+    os.environ["HOME"] = str(folder)  # Discovery leaves a file there, to know this machine again.
+    del os.environ[environment.HOSTFILE], os.environ[environment.RANK]
+    with nuvec.wait(nuvec.init_backend(options=Options(discover=2))) as group:
+        operations.expect("all_sum", nuvec.wait(group.all_sum(group.rank + 1)), 3)
+    return "two processes here found each other by multicast, and summed"
+
+
 def _pairing(folder: Path) -> str:
     """Between two homes that are made for it, so the user's key file is not touched."""
 
@@ -167,6 +175,7 @@ CHECKS = {
     "stream-engine": Check(partial(_tcp, engine="stream", encrypt=True)),
     "launch": Check(_launch, _ALONE),
     "macos": Check(_macos, _ALONE),
+    "discovery": Check(_discovery),
     "pairing": Check(_pairing, _ALONE),
     "torch-cpu": Check(partial(frameworks.check_torch, device="cpu")),
     "torch-mps": Check(partial(frameworks.check_torch, device="mps")),
