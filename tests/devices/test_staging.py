@@ -326,9 +326,9 @@ async def test_a_service_sees_that_a_handler_waits_for_a_rank_that_has_returned(
     async def application(group):
         async def handle(view, is_wrong):
             if not (is_wrong and view.rank):
-                return float((await view.all_sum(Array.of(gpu, np.ones(1)))).memory[0])
+                return float((await split.all_sum(Array.of(gpu, np.ones(1)))).memory[0])
 
-        service = Service(handle)
+        split, service = await group.split(0), Service(handle)
         if group.rank:
             return await service.work()
         async with service:
