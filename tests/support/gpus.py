@@ -72,6 +72,7 @@ class Stream:
     def __init__(self, gpu):
         self._gpu, self._thread, self._gates = gpu, ThreadPoolExecutor(1), []
         self._entered = threading.local()
+        self.stream_id = len(gpu.streams)
         gpu.streams.append(self)
 
     def submit(self, work=int, *arguments):

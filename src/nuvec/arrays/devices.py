@@ -76,7 +76,7 @@ class Device(ABC):
 
     @abstractmethod
     def download(self, array: Any, host: NDArray) -> None:
-        """It waits for no other stream, and returns when the copy has ended."""
+        """It returns when the copy has ended. It may overtake work on the caller's stream."""
 
     @abstractmethod
     def upload(self, host: NDArray, array: Any) -> None:

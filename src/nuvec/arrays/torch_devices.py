@@ -69,10 +69,19 @@ class _Torch(Device):
 
 
 class _Mps(_Torch):
-    """It has one stream, so a copy follows all earlier work. Its memory is the host's own."""
+    """Copies go on the default stream, which before 2.15 is the only one. Nothing needs pinning."""
 
     def mark(self) -> Ready:
+        mps = self._torch.mps
+        if hasattr(mps, "current_stream") and (stream := mps.current_stream()).stream_id:
+            return functools.partial(self._drain, stream)
         return lambda: None
+
+    def _drain(self, stream: Any) -> None:
+        # A copy takes the stream's lock. `synchronize` does not, so no other thread may call it.
+        host = np.empty(1, np.float32)
+        with self._torch.mps.stream(stream):
+            self.download(self.empty(host.dtype, host.shape), host)
 
     def pinned(self, dtype: DType, shape: Shape) -> NDArray:
         return np.empty(shape, dtype)

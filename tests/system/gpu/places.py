@@ -34,8 +34,12 @@ class OnTorch:
         return result.neg_()
 
     def another_stream(self):
-        is_cuda = self.device.type == "cuda"
-        return torch.cuda.stream(torch.cuda.Stream()) if is_cuda else contextlib.nullcontext()
+        module = getattr(torch, self.device.type)  # MPS has streams from PyTorch 2.15.
+        return (
+            module.stream(module.Stream())
+            if hasattr(module, "Stream")
+            else contextlib.nullcontext()
+        )
 
     def to_device(self, values):
         return self.put(torch_tensors.TORCH.wrap(values.copy()))
@@ -56,12 +60,16 @@ class OnStandIn(OnTorch):
         patch.setattr(torch, "empty", self._allocate)
         # Otherwise torch's collectives would treat them as plain tensors, for having a class.
         patch.setattr(dist.distributed_c10d, "has_torch_function", lambda _: False, raising=False)
+        streams = {
+            "Stream": lambda device=None, priority=0: gpus.Stream(gpu),
+            "current_stream": lambda device=None: gpu.current,
+            "stream": gpu.using,
+        }
+        for name, function in streams.items():
+            patch.setattr(getattr(torch, device), name, function, raising=False)
         if device == "cuda":
             patch.setattr(torch.cuda, "is_initialized", lambda: True)
-            patch.setattr(torch.cuda, "Stream", lambda device=None, priority=0: gpus.Stream(gpu))
             patch.setattr(torch.cuda, "Event", gpus.Event)
-            patch.setattr(torch.cuda, "current_stream", lambda device: gpu.current)
-            patch.setattr(torch.cuda, "stream", gpu.using)
             patch.setattr(torch.cuda, "device", contextlib.nullcontext)
 
     def put(self, tensor):
