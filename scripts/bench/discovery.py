@@ -60,6 +60,10 @@ def main() -> None:
             "discovery": [{"discover": 4}] * 4,
         }
         runs = [[_run(machines, Path(name), way) for way in ways.values()] for _ in range(_ROUNDS)]
+    with contextlib.closing(Machines()) as machines, tempfile.TemporaryDirectory() as name:
+        machines.switch(4)
+        plain = [_run(machines, Path(name), ways["discovery"])[0] for _ in range(_ROUNDS)]
+    print("on a plain switch, discovery forms in", ", ".join(f"{t:.2f}" for t in plain), "s")
     for index, way in enumerate(ways):
         print(way, "forms in", ", ".join(f"{run[index][0]:.2f}" for run in runs), "s")
     share = statistics.median(listed[1] / found[1] for listed, found in runs)

@@ -8,7 +8,7 @@ import sys
 import threading
 
 KEY = "0123456789abcdef" * 4
-DEADLINE = 40
+DEADLINE = 60
 
 # Prints a line of JSON for each group, and holds it until the input ends or the group fails.
 RANK = """

@@ -38,9 +38,13 @@ def set_variables(size: int | None, job: str | None) -> None:
         os.environ[DISCOVER] = str(checked_discover(size, "--machines"))
 
 
-def server_options() -> Options:
+def server_job(name: str | None) -> str:
     """A server's job has a name of its own, so that `nuvec join` joins nothing else."""
-    os.environ[JOB] = f"serve/{os.environ.get(JOB, '').strip()}".removesuffix("/")
+    return f"serve/{name}" if name else "serve"
+
+
+def server_options() -> Options:
+    os.environ[JOB] = server_job(Options.from_env().job)
     os.environ.setdefault(MIN_SIZE, "1")
     return Options.from_env()
 
@@ -71,4 +75,6 @@ def wait(setup: DiscoverySetup, options: Options, *, launches: bool = False) -> 
     logging.getLogger("zeroconf").setLevel(logging.ERROR)  # It warns of each unplugged interface.
     whom = f"{setup.size - 1} more machine(s)" if setup.size else "`nuvec serve --machines`"
     print(f"Waiting for {whom}. If none is found, see `nuvec doctor --discover`.", file=sys.stderr)
-    return service.spawn(take_rank()).result()
+    seeker = service.spawn(take_rank()).result()
+    logger.disabled = launches  # The output is the program's from here on.
+    return seeker

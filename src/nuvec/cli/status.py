@@ -17,7 +17,7 @@ from nuvec.api.internal import RankStatus, Status, status_at
 from nuvec.cli import running_jobs
 from nuvec.cli.arguments import UsageError, positive_int
 from nuvec.config import environment, hostfile, keys, variables
-from nuvec.config.addresses import Address
+from nuvec.config.addresses import DATA_PORTS, Address
 from nuvec.config.textfile import located
 
 _CALLS_SHOWN = 8
@@ -71,7 +71,8 @@ def _target(args: argparse.Namespace) -> tuple[list[Address], Options, list[Addr
         raise UsageError(
             "`nuvec launch` is running no job of this user here. For any other job, set its "
             f"{environment.HOSTFILE}, {environment.RENDEZVOUS} or "
-            f"{environment.JACCL_COORDINATOR[0]}, and its key."
+            f"{environment.JACCL_COORDINATOR[0]}, and its key. For a rank here that was found by "
+            f"discovery, set {DISCOVER} or {JOB}, which is `serve` for a server."
         )
     problem = f"no launcher has the id {args.job}" if args.job else "several jobs are running"
     choices = (f"  --job {job.pid}  {textwrap.shorten(job.command, 100)}" for job in jobs)
@@ -88,6 +89,8 @@ def _described() -> tuple[list[Address], list[Address]]:
         if name := variables.first_set(*names):
             with located(name):
                 met_at.append(Address.parse(os.environ[name]))
+    if variables.first_set(DISCOVER, JOB) and not (addresses or met_at):
+        addresses = [Address("127.0.0.1", port) for port in DATA_PORTS]
     return [each for each in addresses if each.port], [each for each in met_at if each.port]
 
 

@@ -10,6 +10,8 @@ from typing import Self
 from nuvec.errors import ConfigError
 
 LAST_PORT = 65535
+# Under discovery, a process takes the first of each that is free, so `peers` need give only hosts.
+DISCOVERY_PORTS, DATA_PORTS = range(32300, 32308), range(32308, 32316)
 _NAME = re.compile(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}\.?")
 _ZONE = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 

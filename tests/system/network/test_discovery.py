@@ -26,6 +26,7 @@ def test_a_switch_gives_one_wire_a_pair_and_one_too_many_disturbs_nobody(machine
     assert {len(wires) for each in reports for wires in each["wires"].values()} == {1}
     error = cluster.rank(4, 4).report()["error"]
     assert "one too many" in error and "mini3 (10.0.0.4)" in error
+    assert cluster.nuvec(2, "status", discover=4).wait() == 0
     assert [len(each.output) for each in ranks] == [1] * 4
 
 
@@ -64,6 +65,17 @@ def test_with_no_multicast_one_that_knows_the_others_is_enough(machines, cluster
     formed([cluster.rank(machine, 3, peers=peers[machine]) for machine in range(3)])
 
 
+def test_doctor_finds_a_server_and_one_with_another_key(machines, cluster):
+    machines.switch(3)
+    cluster.rank(0, 2, job="serve", form_timeout=60)
+    other = cluster.rank(1, 2, job="serve", key="another key, long enough", form_timeout=60)
+    cluster.nuvec(0, "launch", "--machines", 3, "--job=serve", "--", "true").expect("mini1 (")
+    found = json.loads(cluster.nuvec(2, "doctor", "--discover", "--json").expect("{"))["found"]
+    assert sum("Found mini0" in each for each in found) == 2 and other.output == []
+    assert ["has another key" in each for each in found if "mini1" in each] == [True]
+    assert not [each for each in found if "mini2" in each]
+
+
 def test_a_machine_takes_its_old_place_at_a_new_address(machines, cluster):
     machines.switch(3)
     settings = {"min_size": 2, "timeout": 3, "form_timeout": 30}
@@ -87,6 +99,43 @@ def test_running_processes_find_each_other_when_all_addresses_change(machines, c
     for machine in (0, 1):
         machines.ip(machine, f"address add 10.9.0.{machine + 1}/24 dev uplink")
     formed(ranks)
+
+
+def test_with_no_min_size_the_survivors_keep_their_ranks_for_the_next_forming(machines, cluster):
+    machines.switch(4)
+    ranks = [cluster.rank(machine, 3) for machine in (1, 2, 3)]
+    formed(ranks)
+    ranks.pop().close()
+    assert [each["rank"] for each in formed([*ranks, cluster.rank(0, 3)])] == [0, 1, 2]
+
+
+SERVICE = """
+import asyncio, nuvec
+from nuvec.serving import Service
+
+async def count(group):
+    return await group.all_sum(1)
+
+async def main():
+    service = Service(count)
+    if (await nuvec.init_backend()).rank:
+        print("working")
+        return await service.work()
+    async with service:
+        print("counted", await service.call())
+        while service.health():
+            await asyncio.sleep(0.05)
+
+asyncio.run(main())
+"""
+
+
+def test_a_worker_that_waits_for_a_group_hears_that_the_service_has_ended(machines, cluster):
+    machines.switch(3)
+    front, worker, lost = (cluster.run(machine, "-c", SERVICE, discover=3) for machine in range(3))
+    front.expect("counted 3")
+    lost.close()
+    assert (front.wait(), worker.wait()) == (0, 0), front.output + worker.output
 
 
 def test_with_min_size_a_quorum_starts_alone_and_takes_the_last_in(machines, cluster):

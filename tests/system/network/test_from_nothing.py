@@ -4,6 +4,8 @@ import json
 import re
 import signal
 
+import pytest
+
 from tests.system.server import tiny
 
 ASK = """
@@ -22,6 +24,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.timeout(300)  # It loads mlx-lm five times.
 def test_pair_join_and_serve_give_a_token_and_join_serves_the_next(machines, cluster, tmp_path):
     machines.switch(2)
     model = tiny.write(tmp_path)

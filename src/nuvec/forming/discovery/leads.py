@@ -3,19 +3,18 @@
 import contextlib
 import logging
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from nuvec.config.addresses import Address
+from nuvec.config.addresses import DISCOVERY_PORTS, Address
 from nuvec.config.options import Options
 from nuvec.net import names, sockets
 from nuvec.net.mdns import Announcement
 
-# A process takes the first that is free, so that `peers` and a firewall need only hosts.
-PORTS, DATA_PORTS = range(32300, 32308), range(32308, 32316)
+OTHER_JOBS = "jobs"  # a kind of note
 
 _MOST_HOSTS, _MOST_PORTS, _MOST_DIALS, _MOST_NOTES = 256, 16, 32, 8
 _BETWEEN_DIALS = 0.02  # to one host
@@ -56,7 +55,7 @@ class Leads:
         """Dial each port that a process there may have."""
         _, sockaddr = (await names.resolve(peer))[0]
         async with anyio.create_task_group() as tasks:
-            for port in [peer.port] if peer.port else PORTS:
+            for port in [peer.port] if peer.port else DISCOVERY_PORTS:
                 address = Address(names.host_of(sockaddr), port)
                 tasks.start_soon(self._follow, Announcement(address, {}))
 
@@ -91,5 +90,10 @@ class Notes:
             notes[who] = sentence
             logger.info("%s", sentence)
 
-    def lines(self, but: set[str]) -> list[str]:
-        return [n for each in self._kinds.values() for who, n in each.items() if who not in but]
+    @staticmethod
+    def lines(of: Iterable["Notes"], but: Collection[str]) -> list[str]:
+        """One for each stranger. That it has another job name is the least that can be said."""
+        kinds = [each for notes in of for each in notes._kinds.items()]
+        kinds.sort(key=lambda each: each[0] != OTHER_JOBS)
+        latest = {who: line for _, notes in kinds for who, line in notes.items() if who not in but}
+        return list(reversed(latest.values()))

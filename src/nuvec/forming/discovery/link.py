@@ -1,6 +1,7 @@
 """A connection between two processes that have found each other."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 
 import anyio
@@ -13,7 +14,7 @@ from nuvec.net.pending import PendingLink
 from nuvec.wire.discovery import MAX_FRAME, Profile, decode
 from nuvec.wire.forming import frame
 
-FAST = 100_000_000  # bytes a second. Above this, a timing would show the CPU and not the link.
+_FAST = 100_000_000  # bytes a second. Above this, a timing would show the CPU and not the link.
 _TIMED_BYTES, _TIMED_ROUNDS, _TIMED_SECONDS = 1 << 18, 8, 0.3
 _GATHERING = 0.005  # Profiles change in bursts, which then take one frame.
 
@@ -43,15 +44,18 @@ class DiscoveryLink:
         self._pending.close()
 
     async def rate(self) -> int:
-        """Bytes a second, up to `FAST`. Only the dialler may ask."""
-        best = _TIMED_BYTES / _TIMED_SECONDS
+        """Bytes a second, up to `_FAST`. Only the dialler may ask."""
+        best = _TIMED_BYTES / _TIMED_SECONDS  # Anything slower counts as this.
         with anyio.move_on_after(2 * _TIMED_SECONDS) as scope:
             await self._round_trip()  # It opens TCP's window, and uses up a shaper's burst.
             scope.deadline = anyio.current_time() + _TIMED_SECONDS
             for _ in range(_TIMED_ROUNDS):
-                if (best := max(best, _TIMED_BYTES / await self._round_trip())) >= FAST:
+                before, rate = best, _TIMED_BYTES / await self._round_trip()
+                best = max(best, rate)
+                # A slow link repeats its time, and a busy machine does not.
+                if best >= _FAST or math.isclose(rate, before, rel_tol=0.1):
                     break
-        return min(int(best), FAST)
+        return min(int(best), _FAST)
 
     async def run(self, on_profiles: Callable[[list[Profile]], None]) -> None:
         """Until it is closed, breaks or falls silent."""

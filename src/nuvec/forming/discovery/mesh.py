@@ -4,6 +4,7 @@ Every profile is passed on over every link, so one link to any of them is enough
 A process is alive for as long as some chain of links leads to it.
 """
 
+import asyncio
 import dataclasses
 import hashlib
 import socket
@@ -19,8 +20,8 @@ from nuvec.config.options import MAX_DISCOVER, Options
 from nuvec.errors import AuthenticationError, NuvecError
 from nuvec.forming.condition import Condition
 from nuvec.forming.discovery import wires
-from nuvec.forming.discovery.leads import Leads, Notes
-from nuvec.forming.discovery.link import FAST, DiscoveryLink
+from nuvec.forming.discovery.leads import OTHER_JOBS, Leads, Notes
+from nuvec.forming.discovery.link import DiscoveryLink
 from nuvec.forming.forming import new_terms
 from nuvec.net import mdns
 from nuvec.net.dialler import Dialler
@@ -37,8 +38,7 @@ OTHER_KEY = (
     "with --force."
 )
 
-_CONNECT_SECONDS = 0.6  # what an address that leads nowhere costs
-_DIAL_SECONDS = 3.0  # and one that accepts but never answers
+_DIAL_SECONDS = 3.0  # for an address that accepts but never answers
 _LONGEST_PAUSE = 10.0  # between tries to reach a process that is known only through others
 _MOST_PROFILES = 8 * MAX_DISCOVER
 
@@ -79,6 +79,7 @@ class Mesh:
         self._listener = _QuietListener(handlers, options, [bound])
         self._listener.notes = self.notes
         self._profiles: dict[bytes, Profile] = {}  # of the others, alive or not
+        self._met_at = {Address("127.0.0.1", own.port): own.instance.hex()}  # who last answered
         self._links: list[DiscoveryLink] = []
         self._wires: dict[bytes, list[DiscoveryLink]] = {}  # for each that is being probed
         self._change, self._timing = Condition(), anyio.Lock()
@@ -130,18 +131,21 @@ class Mesh:
         who, job = heard.fields.get("id", ""), heard.fields.get("job", "")
         if job != (self._options.job or ""):
             has = f"the job name {job!r}" if job else "no job name"
-            self.notes.add("jobs", who, f"{_shown(heard)} has {has}.")
+            self.notes.add(OTHER_JOBS, who, f"{_shown(heard)} has {has}.")
             return False
-        return who != self.own.instance.hex() and not any(
+        return not self._is_linked(who)
+
+    def _is_linked(self, who: str) -> bool:
+        return who == self.own.instance.hex() or any(
             link.instance.hex() == who and link.dialled for link in self._links
         )
 
     async def _follow(self, lead: Announcement) -> None:
         address, who = lead.address, lead.fields.get("id", lead.address.host)
-        if lead.fields and not self._is_wanted(lead):
+        if self._is_linked(lead.fields.get("id") or self._met_at.get(address, "")):
             return
         try:
-            if not await self._dial(address) and lead.fields:
+            if not await self._dial(address, wires.CONNECT_SECONDS) and lead.fields:
                 sentence = f"{_shown(lead)} was heard, but port {address.port} does not answer."
                 self.notes.add("mute", who, sentence)
         except AuthenticationError:
@@ -153,16 +157,15 @@ class Mesh:
             if lead.fields:
                 self.notes.add("others", who, f"{_shown(lead)} {cause.rstrip('.')}.")
 
-    async def _dial(self, address: Address) -> DiscoveryLink | None:
+    async def _dial(self, address: Address, seconds: float) -> DiscoveryLink | None:
         """Raises `NuvecError` if something else than a process of this job is there."""
         for link in self._links:
             if link.dialled == address:
                 return link
-        if address == Address("127.0.0.1", self.own.port):
-            return None
         with anyio.move_on_after(_DIAL_SECONDS):
             dialler = Dialler(self._terms, self._options, 0)
-            if pending := await dialler.dial([address], _CONNECT_SECONDS):
+            if pending := await dialler.dial([address], seconds):
+                self._met_at[address] = pending.peer.instance.hex()
                 return self._take(pending, address)
         return None
 
@@ -234,7 +237,7 @@ class Mesh:
 
     async def _keep_probing(self, instance: bytes) -> None:
         """Again whenever an interface or a link changes, and now and then if there is no wire."""
-        pause = _CONNECT_SECONDS
+        pause = wires.CONNECT_SECONDS
         while far := self._fellow(instance):
             ends = (self.own.interfaces, far.interfaces)
             chosen = await self._probe(far)
@@ -251,9 +254,9 @@ class Mesh:
         self._refresh()
 
     async def _probe(self, far: Profile) -> list[DiscoveryLink]:
-        async def dial(address: Address) -> DiscoveryLink | None:
+        async def dial(address: Address, seconds: float) -> DiscoveryLink | None:
             try:
-                link = await self._dial(address)
+                link = await self._dial(address, seconds)
             except NuvecError:
                 return None
             return link if link and link.instance == far.instance else None
@@ -268,8 +271,7 @@ class Mesh:
         is_open = self.own.size > 3 and not any(each.roster for each in self.live.values())
         if is_open and not rate and self.own.instance < far.instance:
             async with self._timing:
-                for link in chosen:
-                    rate = max(rate, await link.rate()) if rate < FAST else rate
+                rate = max(await asyncio.gather(*(link.rate() for link in chosen)), default=0)
         self.update(tried=self.own.tried | {far.instance: Reach(len(chosen), rate)})
         return chosen
 

@@ -14,13 +14,13 @@ from pathlib import Path
 import anyio
 
 from nuvec.config import keys
-from nuvec.config.addresses import Address
+from nuvec.config.addresses import DATA_PORTS, DISCOVERY_PORTS, Address
 from nuvec.config.environment import DiscoverySetup, RingSetup
 from nuvec.config.options import DISCOVER, FORM_TIMEOUT, JOB, MIN_SIZE, PEERS, Options
 from nuvec.errors import ConfigError, GroupClosedError, GroupTimeoutError
 from nuvec.forming.condition import Condition
 from nuvec.forming.discovery import leads
-from nuvec.forming.discovery.leads import DATA_PORTS, PORTS, logger
+from nuvec.forming.discovery.leads import Notes, logger
 from nuvec.forming.discovery.mesh import Mesh
 from nuvec.forming.discovery.seating import Seating, reach
 from nuvec.net import interfaces, loopback, service, sockets
@@ -51,7 +51,7 @@ class Seeker:
         self._change = Condition()
         self._logged: set[bytes] = set()
         with contextlib.ExitStack() as stack:
-            bound = stack.enter_context(leads.listen(PORTS, options))
+            bound = stack.enter_context(leads.listen(DISCOVERY_PORTS, options))
             data = stack.enter_context(
                 leads.listen(range(0) if is_launcher else DATA_PORTS, options)
             )
@@ -177,9 +177,11 @@ class Seeker:
         """A sentence on each process of this job."""
         return [self._describe(each) for each in self._others()]
 
-    def strangers(self) -> list[str]:
-        """A sentence on each that was heard, but has not proved to be of this job."""
-        return self._mesh.notes.lines(but={each.hex() for each in self._logged})
+    def strangers(self, *beside: "Seeker") -> list[str]:
+        """A sentence on each that was heard, but is not of this job or of those `beside` it."""
+        seekers = (self, *beside)
+        known = {met.hex() for each in seekers for met in (*each._logged, *each._mesh.live)}
+        return Notes.lines((each._mesh.notes for each in seekers), but=known)
 
     async def _run(self) -> None:
         try:
@@ -221,8 +223,7 @@ class Seeker:
                 is_probed = each.instance in own.tried or (each.size != own.size != 0)
                 if is_probed:
                     self._logged.add(each.instance)
-                    if not (own.is_launcher and own.roster):
-                        logger.info("%s", self._describe(each))
+                    logger.info("%s", self._describe(each))
         self._change.notify_all()
 
     # Messages
@@ -274,15 +275,16 @@ class Seeker:
             if other.instance in one.tried and not reach(one, other).wires
         ]
         lines = [f"the group did not form within {seconds:g} s: {what}."]
-        lines += [*self.found(), *cut[:8], *self.strangers(), ADVICE]
+        lines += [*self.found(), *cut[:8], *self.strangers()]
+        lines.append(f"{ADVICE} To wait longer, set {FORM_TIMEOUT}.")
         return GroupTimeoutError("\n".join(lines), missing)
 
 
 ADVICE = (
     f"Start each process with the same {DISCOVER}, key and job name. Let UDP port 5353 and TCP "
-    f"ports {PORTS[0]} to {DATA_PORTS[-1]} through firewalls, and on a Mac allow the terminal to "
-    f"use the Local Network. Where multicast does not pass, as over a VPN, list the other hosts in "
-    f"{PEERS}. To wait longer, set {FORM_TIMEOUT}."
+    f"ports {DISCOVERY_PORTS[0]} to {DATA_PORTS[-1]} through firewalls, and on a Mac allow the "
+    "terminal to use the Local Network. Where multicast does not pass, as over a VPN, list the "
+    f"other hosts in {PEERS}."
 )
 
 

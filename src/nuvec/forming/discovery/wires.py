@@ -14,10 +14,12 @@ from nuvec.forming.discovery.link import DiscoveryLink
 from nuvec.net import interfaces
 from nuvec.wire.discovery import Profile
 
+# What an address that leads nowhere costs. Only the first wire is worth waiting long for.
+CONNECT_SECONDS, _FURTHER_SECONDS = 0.6, 0.25
 _MOST_GUESSES = 64  # at once; macOS gives a whole process 256 descriptors
 
-# Gives a link if the far process is at that address.
-Dial = Callable[[Address], Awaitable[DiscoveryLink | None]]
+# Gives a link if the far process is at that address, and connects within the seconds.
+Dial = Callable[[Address, float], Awaitable[DiscoveryLink | None]]
 
 
 class _Guess(NamedTuple):
@@ -30,7 +32,8 @@ async def choose(
     own: Profile, far: Profile, known: Sequence[Address], dial: Dial
 ) -> list[DiscoveryLink]:
     """`known` are addresses that have led to `far`, which it may not know itself."""
-    if far.machine == own.machine and (link := await dial(Address("127.0.0.1", far.port))):
+    beside = Address("127.0.0.1", far.port)
+    if far.machine == own.machine and (link := await dial(beside, CONNECT_SECONDS)):
         return [link]
     wires: dict[str, DiscoveryLink] = {}  # by the far interface
 
@@ -41,7 +44,8 @@ async def choose(
         answered: dict[_Guess, DiscoveryLink | None] = dict.fromkeys(list(guesses)[:_MOST_GUESSES])
 
         async def try_one(guess: _Guess) -> None:
-            answered[guess] = await dial(Address(guess.host, far.port))
+            seconds = _FURTHER_SECONDS if wires else CONNECT_SECONDS
+            answered[guess] = await dial(Address(guess.host, far.port), seconds)
 
         async with anyio.create_task_group() as tasks:
             for guess in answered:
