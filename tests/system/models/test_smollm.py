@@ -6,8 +6,6 @@ import re
 import sys
 from pathlib import Path
 
-import mlx.core as mx
-import mlx_lm
 import pytest
 from huggingface_hub import snapshot_download
 
@@ -17,7 +15,7 @@ from tests.support.mlx_jobs import PATIENCE, ranks, script
 pytestmark = pytest.mark.timeout(400)
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, TOKENS = "The capital of France is", 4
+PROMPT, TOKENS, STEPPED = "Once upon a time, there was", 48, 4
 MODEL_BYTES = 2 * 134_515_008
 
 
@@ -33,13 +31,6 @@ def folder():
     return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
-@pytest.fixture(scope="module")
-def answer(folder):
-    model, tokenizer = mlx_lm.load(folder)
-    model.set_dtype(mx.float32)
-    return [step.token for step in mlx_lm.stream_generate(model, tokenizer, PROMPT, TOKENS)]
-
-
 def run(tmp_path, size, function, *arguments):
     with ranks(
         tmp_path, size, [sys.executable, *script(tmp_path, function, *arguments)]
@@ -47,23 +38,44 @@ def run(tmp_path, size, function, *arguments):
         return [rank.result() for rank in started]
 
 
-def _generate(_, folder, cache, prompt, count):
+def _generate(_, folder, cache, prompt, count, stepped):
+    """One call reads most of the answer, and says which token it would choose after each."""
+    import mlx.core as mx
     import mlx_lm
+    from mlx_lm.generate import generate_step
+    from mlx_lm.models.cache import make_prompt_cache
+
+    def alone():
+        model, tokenizer = mlx_lm.load(folder)
+        model.set_dtype(mx.float32)
+        words = tokenizer.encode(prompt)
+        steps = generate_step(mx.array(words), model, max_tokens=count)
+        return words, [token for token, _ in steps]
+
+    def tokens(model):
+        kept = make_prompt_cache(model)
+        read = model(mx.array([words + answer[: -stepped - 1]]), cache=kept)[0, len(words) - 1 :]
+        chosen = read.argmax(-1).tolist()
+        steps = generate_step(mx.array(chosen[-1:]), model, max_tokens=stepped, prompt_cache=kept)
+        return chosen + [token for token, _ in steps]
 
     world, found = nuvec.wait(nuvec.init_backend()), []
+    words, answer = nuvec.wait(world.broadcast_object(None if world.rank else alone()))
     for size in range(2, world.size + 1):
         group = nuvec.wait(world.split(int(world.rank < size)))
         for split in ("layers", "tensor") if world.rank < size else ():
             for first in (1, 3):
                 options = {"split": split, "weights": [first] + [1] * (size - 1), "cache": cache}
-                loaded = nuvec.models.load(folder, group=group, dtype="float32", **options)
-                found.append([s.token for s in mlx_lm.stream_generate(*loaded, prompt, count)])
-    return found
+                model, _ = nuvec.models.load(folder, group=group, dtype="float32", **options)
+                found.append(tokens(model))
+    return answer, found
 
 
-def test_greedy_tokens_equal_one_processs(tmp_path, folder, answer):
-    found = run(tmp_path, 5, _generate, folder, str(tmp_path / "cache"), PROMPT, TOKENS)
-    assert found == [[answer] * count for count in (16, 16, 12, 8, 4)]
+def test_greedy_tokens_equal_one_processs(tmp_path, folder):
+    found = run(tmp_path, 5, _generate, folder, str(tmp_path / "cache"), PROMPT, TOKENS, STEPPED)
+    answer = found[0][0]
+    assert len(set(answer)) > TOKENS // 4
+    assert found == [[answer, [answer] * count] for count in (16, 16, 12, 8, 4)]
 
 
 def _peaks(_, folder, cache, split):
