@@ -129,7 +129,8 @@ def every_call(make, async_op, rank, size):
     if not x.is_complex():
         do(dist.gather, outs := each(7) if rank == root else None, make(rank), outs, root)
     do(dist.scatter, x := make(7), x, each() if rank == root else None, root)
-    do(dist.all_to_all, outs := each(7), outs, each(rank))
+    if torch.__version__ >= (2, 13):  # Before that, gloo lacks it.
+        do(dist.all_to_all, outs := each(7), outs, each(rank))
     if not x.is_complex():  # which gloo refuses
         do(dist.all_gather_coalesced, outs := [each(7) for _ in range(size)], outs, each(rank))
     do(dist.barrier, None)

@@ -97,8 +97,8 @@ def shorten_timeout():
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
 
 
-def barrier_with_timeout():
-    dist.barrier(timeout=timedelta(seconds=0.2))
+def barrier_with_timeout(seconds=0.2):
+    dist.group.WORLD.barrier(timedelta(seconds=seconds)).wait()
 
 
 @pytest.mark.parametrize("call", [ranks.sum_ranks, through_work])
@@ -125,7 +125,7 @@ async def test_a_receive_that_timed_out_leaves_the_message_to_the_next(src, star
     await job[0].run(shorten_timeout)
     assert_caused([await job[0].run(outcome, receive, src)], "GroupTimeoutError")
     await job[1].run(send, 0)
-    await job.run(dist.barrier, None, False, None, timedelta(seconds=30))
+    await job.run(barrier_with_timeout, 30)
     assert await job[0].run(receive, src) == [1, 1]
 
 
