@@ -1,7 +1,9 @@
 #include "mlx/earlier_errors.h"
 
 #include <chrono>
+#include <cstdio>
 #include <fstream>
+#include <optional>
 #include <thread>
 
 #ifdef __APPLE__
@@ -16,21 +18,32 @@ namespace nuvec::mlx {
 namespace {
 
 constexpr std::chrono::microseconds BETWEEN_LOOKS{50};
-constexpr std::chrono::seconds LONGEST_LOOK{1};  // in case MLX spins where it waits
+// In case MLX spins where it waits. This is the thread's own time, since it may have to wait for a
+// core for any time at all.
+constexpr double MOST_BUSY_SECONDS = 1;
 
-// Whether it is running, or waits only for a core. False if the system does not say.
-bool is_awake(long id) {
+// Its CPU time, if it is running or waits only for a core. Nothing if the system does not say.
+std::optional<double> seconds_if_awake(long id) {
 #ifdef __APPLE__
     thread_basic_info_data_t info;
     mach_msg_type_number_t count = THREAD_BASIC_INFO_COUNT;
-    return thread_info(static_cast<thread_inspect_t>(id), THREAD_BASIC_INFO,
-                       reinterpret_cast<thread_info_t>(&info), &count) == KERN_SUCCESS &&
-           info.run_state == TH_STATE_RUNNING;
+    if (thread_info(static_cast<thread_inspect_t>(id), THREAD_BASIC_INFO,
+                    reinterpret_cast<thread_info_t>(&info), &count) != KERN_SUCCESS ||
+        info.run_state != TH_STATE_RUNNING)
+        return std::nullopt;
+    return info.user_time.seconds + info.system_time.seconds +
+           (info.user_time.microseconds + info.system_time.microseconds) / 1e6;
 #else
-    std::string line;  // as "123 (name) R ..."
+    std::string line;  // as "123 (name) R", ten more fields, and the user and system times
     std::getline(std::ifstream("/proc/self/task/" + std::to_string(id) + "/stat"), line);
+    constexpr char format[] = ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %lf %lf";
     size_t at = line.rfind(") ");
-    return at != std::string::npos && line[at + 2] != 'S';
+    char state;
+    double user, system;
+    if (at == std::string::npos || std::sscanf(&line[at], format, &state, &user, &system) != 3 ||
+        state == 'S')
+        return std::nullopt;
+    return (user + system) / static_cast<double>(sysconf(_SC_CLK_TCK));
 #endif
 }
 
@@ -41,9 +54,11 @@ void let_settle(const Thread &thread) {
         Lock lock(shared.mutex);
         return thread.exceptions != nullptr;
     };
-    auto deadline = std::chrono::steady_clock::now() + LONGEST_LOOK;
-    while (is_inside() && is_awake(thread.id) && std::chrono::steady_clock::now() < deadline)
-        std::this_thread::sleep_for(BETWEEN_LOOKS);
+    for (std::optional<double> first; is_inside(); std::this_thread::sleep_for(BETWEEN_LOOKS)) {
+        std::optional<double> seconds = seconds_if_awake(thread.id);
+        if (!first) first = seconds;
+        if (!seconds || *seconds - *first > MOST_BUSY_SECONDS) return;
+    }
 }
 
 }  // namespace

@@ -155,18 +155,17 @@ def test_no_rank_gets_a_sum_that_one_cannot_compute_its_part_of(tmp_path, when):
         assert isinstance(message, str) and ("Inverse" in message or "MLX raised" in message)
 
 
-# Holds the main thread up between taking an error off a stream and throwing it.
+# Holds the main thread up between taking an error off a stream and throwing it. During `vfork` it
+# neither sleeps nor runs, like one that waits for a core.
 _SLOW_THROW = """
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 void *__cxa_allocate_exception(size_t bytes) {
     void *(*own)(size_t) = dlsym(dlopen("libstdc++.so.6", RTLD_LAZY), __func__);
-    if (getenv("SLOW_THROW") && gettid() == getpid())
-        for (clock_t end = clock() + CLOCKS_PER_SEC / 2; clock() < end;) continue;
+    if (getenv("SLOW_THROW") && gettid() == getpid() && !vfork()) usleep(1500000), _exit(0);
     return own(bytes);
 }
 """
