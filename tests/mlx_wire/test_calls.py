@@ -74,6 +74,8 @@ BEYOND_THE_WIRE = {
     "scatter": lambda group: group.scatter([X] * 4),
     "all_to_all_list": lambda group: group.all_to_all_list([X] * 4),
     "all_sum of a tree": lambda group: group.all_sum([X]),
+    "Python number": lambda group: group.all_sum(1),
+    "a Python number": lambda group: group.all_max(1.0),
     "split": lambda group: group.split(0),
     "send_object": lambda group: group.send_object(1, 1),
     "recv_object": lambda group: group.recv_object(1),

@@ -33,6 +33,7 @@ def prepare(
     scope: Scope, prepare_array: Callable[[Any, Any], Transfer], op: str, x: Any, out: object
 ) -> Transfer:
     """`prepare_array` is the same call, for an array and its `out`."""
+    scope.plans.check_carries("a Python number, which MLX's ranks give another dtype")
     if out is not None:
         raise TypeError(f"out cannot go with a Python {type(x).__name__}. Use the result.")
     if type(x) is int and x not in _INT64:

@@ -175,8 +175,8 @@ class PlanCache:
             CachedPlan(name, b"", self._message_program(message.receive, peer)),
         )
 
-    def check_tags(self) -> None:
-        """Raise if this wire cannot carry a tag."""
+    def check_carries(self, what: str) -> None:
+        """Raise if this wire has only the bytes of arrays."""
 
     def _found_family(self, key: tuple[Any, ...], call: Collective, itemsize: int) -> None:
         if call.scales:
@@ -238,8 +238,8 @@ class MlxPlanCache(PlanCache):
         plan = mlx.receive(from_right, self._wires, self._length(description))
         return _keep(self._others, key, CachedPlan(name, description.encode(), self._compile(plan)))
 
-    def check_tags(self) -> None:
-        raise _cannot_carry("a tag")
+    def check_carries(self, what: str) -> None:
+        raise _cannot_carry(what)
 
     def _send_program(self, peer: int, description: str) -> Any:
         if description == calls.OBJECT:

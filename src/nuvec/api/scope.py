@@ -100,7 +100,7 @@ class Scope(msgspec.Struct, frozen=True):
             raise ValueError(
                 f"this view's calls carry tag {self.tag!r}, so they cannot take {given!r}"
             )
-        self.plans.check_tags()
+        self.plans.check_carries("a tag")
         return tag
 
 
