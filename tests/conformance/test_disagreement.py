@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -143,7 +144,7 @@ BAD_CALLS = [
     (TypeError, "np.asarray", lambda g: g.all_gather(1.0)),
     (TypeError, "fixed-size", lambda g: g.all_gather(np.array(["a"]))),
     (TypeError, "fixed-size", lambda g: g.all_gather_list(np.array([None]))),
-    (TypeError, "cannot reduce", lambda g: g.all_sum(ones(2, dtype="float8_e5m2"))),
+    (TypeError, "cannot reduce", lambda g: g.all_sum(ones(2, dtype=ml_dtypes.float8_e5m2))),
     (TypeError, "out has dtype", lambda g: g.all_sum(ones(2), ones(2, dtype="f8"))),
     (ValueError, "out has shape", lambda g: g.all_sum(ones(2), ones(3))),
     (ValueError, "read-only", lambda g: g.all_sum(ones(2), np.frombuffer(bytes(8), "f4"))),
@@ -161,6 +162,7 @@ BAD_CALLS = [
     (ValueError, "timeout must", lambda g: g.barrier(timeout=-1)),
     (TypeError, "color", lambda g: g.split("red")),
     (ValueError, "dst=-1", lambda g: g.send(ones(1), -1)),
+    (ValueError, "negative", lambda g: g.recv((-1,), "f4", 1 - g.rank)),
     (TypeError, "not a dtype", lambda g: g.recv((1,), "floot", 1 - g.rank)),
 ]
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import random
 
 import numpy as np
 import pytest
@@ -112,6 +113,29 @@ async def test_recv_any_goes_on_while_any_sender_is_left(tcp):
         assert [await waiting, await ranks[0].recv_any()] == [(3, "first"), (3, "last")]
         with pytest.raises(PeerLostError, match="has left"):
             await ranks[0].recv_any()
+
+
+async def test_several_at_once_get_each_senders_messages_in_order(tcp):
+    async with running(tcp, 3) as ranks:
+        zero, rng = ranks[0], random.Random(1)
+        for _ in range(40):
+            tag, senders = rng.choice([None, "t"]), rng.choices(range(3), k=6)
+            calls = [zero.recv_any(tag=tag) for _ in senders]
+            for number, sender in enumerate(senders):
+                await ranks[sender].send_object(number, 0, tag=tag)
+            got = {at: await calls[at] for at in rng.sample(range(6), 6)}
+            in_call_order = sorted(map(got.get, range(6)), key=lambda pair: pair[0])
+            assert in_call_order == sorted(zip(senders, range(6), strict=True))
+
+
+async def test_a_recv_any_that_was_refused_can_be_cancelled(tcp):
+    async with running(tcp, 2) as (zero, _):
+        await zero.aclose()
+        zero.recv_any().close()
+        task = asyncio.create_task(zero.recv_any())
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
 
 
 async def test_recv_any_keeps_no_message_for_the_collector_to_free(tcp):

@@ -52,6 +52,16 @@ async def test_a_ring_shift_needs_no_special_case_for_one_rank():
         assert len(await group.recv_array(0)) == MIB
 
 
+async def test_the_loops_other_tasks_get_a_turn_between_them():
+    with nuvec.Group.single() as group:
+        other = asyncio.ensure_future(asyncio.sleep(0))
+        for _ in range(50_000):
+            await group.send_object(None, 0)
+            if other.done():
+                break
+        assert other.done()
+
+
 async def test_no_window_holds_it_back_and_a_cancel_loses_nothing():
     async with running(NATIVE, 2) as (zero, _):
         x = np.ones(70 * MIB, np.uint8)

@@ -88,16 +88,15 @@ def recv_any(scope: Scope, like: object, tag: object, timeout: object) -> Waitab
         kind, group = kind_like(like), scope.communicator
     except OnDevice:
         return staged(recv_any, scope, like, tag, timeout)
-    plans = {peer: scope.plans.for_receive("recv_any", peer, None) for peer in range(group.size)}
 
-    def make_receives() -> list[Reception]:
-        return [
-            Reception(plan, peer, ANYTHING, partial(_anything, scope, peer, kind))
-            for peer, plan in plans.items()
-        ]
+    def make_receive(peer: int) -> Reception:
+        plan = scope.plans.for_receive("recv_any", peer, None)
+        return Reception(plan, peer, ANYTHING, partial(_anything, scope, peer, kind))
 
-    enqueue = partial(scope.enqueue, tag=tag, timeout=timeout)
-    return AnyReception(scope.session, group, make_receives, enqueue)
+    def enqueue(receive: Reception) -> Waitable[Any]:
+        return scope.enqueue(receive, tag, timeout)
+
+    return AnyReception(scope.session, group, make_receive, enqueue)
 
 
 def recv_object(

@@ -70,7 +70,6 @@ class Recorder:
         self._session, self._rank, self._files = session, session.rank, files
         self._calls: deque[Any] = deque(maxlen=_MAX_UNWRITTEN)  # with the fields of `trace.Call`
         self._offsets: dict[int, trace_format.Offset] = {}  # the latest, by peer
-        self._cancelled: object = None  # the last receive from any rank that was
         self._ended = threading.Event()
         ending = session.driver.ending_of(session.rank.root)
         ending.add_done_callback(lambda _: self._ended.set())
@@ -83,9 +82,7 @@ class Recorder:
     def on_ended(self, context: bytes, request: Request, outcome: str) -> None:
         wildcard = getattr(request, "wildcard", None)
         if wildcard and request is not wildcard.chosen:  # It is only one of a call's receives.
-            if wildcard.chosen or request.cause or wildcard is self._cancelled:
-                return
-            self._cancelled = wildcard
+            return
         if outcome != "cancelled" or not request.is_further_part:
             self._calls.append(_unsuccessful(context, request, time.monotonic(), outcome))
 

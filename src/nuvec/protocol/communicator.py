@@ -231,7 +231,7 @@ class Communicator:
     def _mailbox(self, state: TagState, receive: Request) -> Mailbox:
         mailbox = state.mailboxes.get(receive.peer)
         if mailbox is None:
-            mailbox = Mailbox(self._outbox, receive.topic, state.paused)
+            mailbox = Mailbox(self._outbox, receive.topic, state.paused, receive.peer == self.rank)
             state.mailboxes[receive.peer] = mailbox
         return mailbox
 
@@ -301,11 +301,6 @@ class Communicator:
             self._mailbox(self.tags.open(receive.tag), receive).put_back(message)
             if block:
                 block.balance += 1
-
-    def on_starved(self, mailbox: Mailbox) -> None:
-        """A mailbox that is closed has been given all that it will ever get."""
-        assert mailbox.end is not None
-        self.requests.end(mailbox.receives() if mailbox.paused else mailbox.waiting, mailbox.end)
 
     def error_for(self, request: Request) -> NuvecError:
         """The error that a call is about to raise."""

@@ -24,7 +24,7 @@ from nuvec.protocol.rank import Rank
 from nuvec.runtime.host import Host
 from nuvec.runtime.inbox import Inbox
 from nuvec.runtime.operations import Reception, Transfer
-from nuvec.runtime.own_messages import OwnInbox, OwnMessages
+from nuvec.runtime.own_messages import OwnMessages
 from nuvec.runtime.strands import Strands
 from nuvec.runtime.waiting.waiters import Waker
 from nuvec.runtime.waiting.workers import Workers
@@ -140,10 +140,13 @@ class Driver:
     # Receives
 
     def listen(self, receive: Reception) -> None:
-        inbox, mailbox = self.inboxes.get(receive.topic), receive.mailbox
-        if inbox is None:
-            kind = OwnInbox if receive.peer == receive.communicator.rank else Inbox
-            inbox = self.inboxes[receive.topic] = kind(self._engine, self._waker_for)
+        mailbox = receive.mailbox
+        if mailbox.is_own:
+            if self._rank.root.size == 1 and receive.timeout < math.inf:
+                self._time_alone(receive)
+            return
+        if (inbox := self.inboxes.get(receive.topic)) is None:
+            inbox = self.inboxes[receive.topic] = Inbox(self._engine, self._waker_for)
         inbox.communicator, inbox.mailbox = receive.communicator, mailbox
         inbox.plan, inbox.is_tagged = receive.signature, receive.tag is not None
         try:
@@ -158,8 +161,6 @@ class Driver:
             raise
         if receive in mailbox.waiting:
             receive.first = first
-            if self._rank.root.size == 1 and receive.timeout < math.inf:
-                self._time_alone(receive)
 
     def _time_alone(self, receive: Reception) -> None:
         """A group of one has no timer, until it waits for a message from itself."""

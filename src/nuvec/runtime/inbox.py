@@ -57,11 +57,11 @@ class Inbox:
             elif slots and slots[0].operation.complete:
                 self._report(slots.popleft())
             elif mailbox.stopped or (mailbox.end and not mailbox.paused and not self.is_arriving):
-                self.communicator.on_starved(mailbox)
+                self.communicator.requests.on_starved(mailbox)
             elif not (self._watch() and slots[0].operation.complete):
                 return self._withdraw()
         if mailbox.stopped:
-            self.communicator.on_starved(mailbox)
+            self.communicator.requests.on_starved(mailbox)
             self.discard(0, UNLIMITED)
         if self._own_waker or slots:
             self._cancel_waker()

@@ -13,7 +13,6 @@ from typing import Any
 
 from nuvec.arrays import Input
 from nuvec.config import thresholds
-from nuvec.runtime.inbox import Inbox
 from nuvec.runtime.operations import Source, Transfer, copy_of
 from nuvec.runtime.waiting.call import Pending
 from nuvec.runtime.waiting.workers import Workers
@@ -21,17 +20,6 @@ from nuvec.runtime.waiting.workers import Workers
 
 class OwnSend(Transfer):
     pass
-
-
-class OwnInbox(Inbox):
-    """It has no slots. It only ends the receives of a group that has stopped."""
-
-    def refresh(self) -> None:
-        if self.mailbox.stopped:
-            self.communicator.on_starved(self.mailbox)
-
-    def post(self) -> Any:
-        return None
 
 
 class OwnMessages:
@@ -54,9 +42,8 @@ class OwnMessages:
         delivery: Future[None] = Future()
         self._undelivered.append((send, copy, delivery))
         copy.add_done_callback(lambda _: self._locked(self._deliver))
-        return _Delivery(
-            delivery, copy if not isinstance(source, Input) or source.borrows else None
-        )
+        borrows = not isinstance(source, Input) or source.borrows
+        return _Delivery(delivery, copy if borrows else None, send.must_yield)
 
     def _deliver(self) -> None:
         while self._undelivered and self._undelivered[0][1].done():
@@ -70,10 +57,10 @@ class OwnMessages:
 
 
 class _Delivery(Pending[None]):
-    def __init__(self, delivery: Future[None], copy: Future[Any] | None) -> None:
+    def __init__(self, delivery: Future[None], copy: Future[Any] | None, must_yield: bool) -> None:
         """`copy` is the job that reads the caller's array."""
         super().__init__(delivery)
-        self._copy = copy
+        self._copy, self.must_yield = copy, must_yield
 
     def abandon(self) -> Any:
         super().abandon()

@@ -57,9 +57,10 @@ class Receive(Request):
 class Mailbox:
     """The receives stand in three queues, in call order. The split keeps each change cheap."""
 
-    def __init__(self, outbox: Outbox, topic: bytes, paused: bool) -> None:
+    def __init__(self, outbox: Outbox, topic: bytes, paused: bool, is_own: bool) -> None:
         self.topic = topic
         self.paused = paused
+        self.is_own = is_own  # the sender is this rank, so no engine has any of its messages
         self.end: Cause | None = None  # why no more will come than the engine already has
         self.stopped = False  # and that not even a message that is arriving is waited for
         self._outbox = outbox
@@ -100,7 +101,7 @@ class Mailbox:
             self._unmatch_last()
         self._messages.appendleft(message)
         self._promote()
-        self._outbox.add(Collect(self.topic))
+        self._collect()
 
     def match(self, receive: Receive) -> tuple[Receive, Message] | None:
         """Check the receives up to this one. Gives the first whose message is of the wrong kind."""
@@ -122,7 +123,7 @@ class Mailbox:
         self.waiting.pop(receive, None)
         if self._messages:
             self._promote()
-        self._outbox.add(Collect(self.topic))
+        self._collect()
 
     def discard(self, first: int, last: int) -> None:
         """Drop the messages with these serials."""
@@ -139,11 +140,15 @@ class Mailbox:
         self.paused = False
         for receive in (*self._matched, *self._ready):
             self._outbox.add(Wake(receive))
-        self._outbox.add(Collect(self.topic))
+        self._collect()
 
     def close(self, cause: Cause, stopped: bool) -> None:
         self.end, self.stopped = cause, stopped
-        self._outbox.add(Collect(self.topic))
+        self._collect()
+
+    def _collect(self) -> None:
+        if not self.is_own:
+            self._outbox.add(Collect(self.topic))
 
     def _promote(self) -> None:
         while self.waiting and len(self._ready) < len(self._messages):

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from nuvec.protocol.actions import Drop, Outbox, Wake
 from nuvec.protocol.calls.deadlines import Deadlines
 from nuvec.protocol.calls.flow_control import Window
-from nuvec.protocol.calls.matching import Receive
+from nuvec.protocol.calls.matching import Mailbox, Receive
 from nuvec.protocol.calls.requests import ALL, Request
 from nuvec.protocol.calls.tags import TagState, TagTable
 from nuvec.protocol.relay import Relay
@@ -72,6 +72,11 @@ class RequestTable:
             self.forget(request)
         for peer in peers:
             self.window.refill(peer)
+
+    def on_starved(self, mailbox: Mailbox) -> None:
+        """A mailbox that is closed has been given all that it will ever get."""
+        assert mailbox.end is not None
+        self.end(mailbox.receives() if mailbox.paused else mailbox.waiting, mailbox.end)
 
     def withdraw(self, receive: Receive) -> None:
         state = self.state_of(receive)

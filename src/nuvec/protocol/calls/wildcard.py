@@ -32,36 +32,39 @@ class Wildcard:
         """Call when one of its receives may have a message, or may have ended."""
         if self.chosen:
             return
-        oldest, is_worth_waiting = None, False
+        oldest = None
         for receive in self._receives:
-            if receive.is_live:
-                is_worth_waiting = is_worth_waiting or self._counts(receive)
-                if receive.mailbox.has_one_for(receive) and not (
-                    oldest and oldest.arrival <= receive.arrival
-                ):
-                    oldest = receive
-        if oldest:
-            self.chosen = oldest
-            self.withdraw(but=oldest)
-        elif not is_worth_waiting:
-            self.chosen = self._failed()
-            self.withdraw()
-        elif crashed := self._communicator.departures.crashed:
-            ended = (each for each in self._receives if each.cause and each.peer in crashed)
-            if chosen := next(ended, None):
-                self.chosen = chosen
-                self.withdraw()
+            if receive.mailbox.has_one_for(receive) and not (
+                oldest and oldest.arrival <= receive.arrival
+            ):
+                oldest = receive
+        if chosen := oldest or self._ended():
+            self.keep_only(chosen)
 
-    def withdraw(self, but: Receive | None = None) -> None:
+    def keep_only(self, chosen: Receive | None) -> None:
+        self.chosen = chosen
         for receive in self._receives:
-            if receive is not but and receive.is_live:
-                self._communicator.on_abandoned(receive)
+            if receive is not chosen and receive.is_live:
+                receive.abandoned = True
+                self._communicator.requests.withdraw(receive)
 
     def abandon(self) -> None:
         """A message that it has claimed already goes back, for the next receive."""
-        self.withdraw()
-        if self.chosen and self.chosen.message:
-            self._communicator.on_abandoned(self.chosen)
+        if chosen := self.chosen or next((each for each in self._receives if each.is_live), None):
+            self.keep_only(chosen)
+            if chosen.is_live or chosen.message:
+                self._communicator.on_abandoned(chosen)
+
+    def _ended(self) -> Receive | None:
+        """The one whose error it has to raise, if it is not worth waiting."""
+        for receive in self._receives:
+            if receive.is_live and self._counts(receive):
+                break
+        else:
+            return self._failed()
+        if crashed := self._communicator.departures.crashed:
+            return next((r for r in self._receives if r.cause and r.peer in crashed), None)
+        return None
 
     def _counts(self, receive: Receive) -> bool:
         """Whether it is worth waiting for. A rank's own is only in a group of one."""

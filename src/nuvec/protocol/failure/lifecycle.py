@@ -131,9 +131,10 @@ class Lifecycle:
     def _stop(self, phase: Phase, cause: Cause, deadline: float) -> None:
         self.phase, self.stopped, self.deadline = phase, cause, deadline
         self.mark_unhealthy(cause)
-        for state in self._tags.busy.values():
-            for mailbox in state.mailboxes.values():
-                mailbox.close(cause, stopped=True)
+        for mailbox in [box for tag in self._tags.busy.values() for box in tag.mailboxes.values()]:
+            mailbox.close(cause, stopped=True)
+            if mailbox.is_own:
+                self._requests.on_starved(mailbox)
 
     def _give_up(self, is_lost: Callable[[Request], bool]) -> None:
         """End those collectives and sends, and all that are queued behind them."""

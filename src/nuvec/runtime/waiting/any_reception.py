@@ -1,14 +1,18 @@
 """The wait for a receive from any rank. `protocol/calls/wildcard.py` has its rules."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from operator import attrgetter
+from typing import Any
 
+from nuvec.engines.base import Operation
 from nuvec.protocol.calls.wildcard import Wildcard
 from nuvec.protocol.communicator import Communicator
 from nuvec.runtime.operations import Reception
 from nuvec.runtime.session import Session
 from nuvec.runtime.waiting.call import Defaults, Waitable
 from nuvec.runtime.waiting.waiters import Waker
+
+_is_done = attrgetter("done")
 
 
 class AnyReception(Defaults):
@@ -18,21 +22,18 @@ class AnyReception(Defaults):
         self,
         session: Session,
         communicator: Communicator,
-        make_receives: Callable[[], list[Reception]],
+        make_receive: Callable[[int], Reception],
         enqueue: Callable[[Reception], Waitable[Any]],
     ) -> None:
-        """`make_receives` gives one per rank."""
         self._session, self._communicator = session, communicator
-        self._make_receives, self._enqueue = make_receives, enqueue
-        self._receives: list[Reception] = []
+        self._make_receive, self._enqueue = make_receive, enqueue
         session.do(self._start)
-        self.must_yield = self._receives[0].must_yield
 
     def poll(self) -> bool:
         if self._session.forked:
             return True
-        firsts = [receive.first for receive in self._receives if receive.first is not None]
-        if firsts and not self._wildcard.chosen and not any(first.done for first in firsts):
+        firsts = self._firsts
+        if firsts and not self._wildcard.chosen and not any(map(_is_done, firsts)):
             firsts[0].poll_any()
         return self._session.do(self._claim, None)
 
@@ -40,7 +41,8 @@ class AnyReception(Defaults):
         return self._session.do(self._claim, waker)
 
     def result(self) -> Any:
-        return cast(Reception, self._wildcard.chosen or self._receives[0]).result()
+        chosen: Any = self._wildcard.chosen or self._receives[0]
+        return chosen.result()
 
     def abandon(self) -> None:
         if not self._session.forked:
@@ -53,28 +55,41 @@ class AnyReception(Defaults):
             receive.wildcard = None
 
     def _start(self) -> None:
-        self._receives = self._make_receives()
+        self._receives: list[Reception] = []
+        self._firsts: list[Operation] = []
         self._wildcard = wildcard = Wildcard(self._communicator, self._receives)
-        for receive in self._receives:
-            if self._enqueue(receive) is not receive:  # Whatever refuses one refuses the first.
-                wildcard.chosen = receive
-                return
-            if receive.first is not None and receive.first.done:
-                self._session.driver.collect(receive.topic)
+        for peer in range(self._communicator.size):
+            receive = self._make_receive(peer)
+            started = self._enqueue(receive)
+            self._receives.append(receive)
+            self.must_yield |= started.must_yield
+            if started is not receive:  # It is refused.
+                return wildcard.keep_only(receive)
+            if first := receive.first:
+                self._firsts.append(first)
+                if first.done:
+                    self._session.driver.collect(receive.topic)
         for receive in self._receives:  # Only now, so that all the messages that are in compete.
             receive.wildcard, receive.is_watched = wildcard, True
         wildcard.choose()
 
     def _claim(self, waker: Waker | None) -> bool:
-        if self._wildcard.has_lost_its_message:
-            self._wildcard.withdraw()
-            self._start()
-        wildcard, driver = self._wildcard, self._session.driver
-        for receive in () if wildcard.chosen else self._receives:
-            receive.waker = waker
-            driver.collect(receive.topic)
-        driver.perform()
-        chosen = cast("Reception | None", wildcard.chosen)
-        if chosen is not None:
+        wildcard = self._wildcard
+        if wildcard.chosen and wildcard.has_lost_its_message:
+            wildcard.keep_only(None)
             self._unlink()
-        return chosen is not None and chosen.owner.claim(chosen, waker)
+            self._start()
+            wildcard = self._wildcard
+        if not wildcard.chosen:
+            driver = self._session.driver
+            for receive in self._receives:
+                receive.waker, receive.is_watched = waker, False  # It chooses by itself, below.
+                driver.collect(receive.topic)
+                receive.is_watched = True
+            driver.perform()  # Earlier calls choose first, or this one could overtake a message.
+            wildcard.choose()
+        chosen: Any = wildcard.chosen
+        if chosen is None:
+            return False
+        self._unlink()
+        return bool(chosen.owner.claim(chosen, waker))
