@@ -1,6 +1,7 @@
 """A link outlives its connections. tests/system/network has the same with the kernel's cables."""
 
 import asyncio
+import ctypes
 import dataclasses
 import signal
 
@@ -8,13 +9,16 @@ import numpy as np
 import pytest
 
 import nuvec
-from nuvec.api.internal import injector_of
-from nuvec.net import service
-from nuvec.wire.heartbeat import GRACE_SECONDS
+from nuvec.api.group import session_of
+from nuvec.api.internal import injector_of, start_closing
+from nuvec.config.options import Options
+from nuvec.net import mending, service, sockets
+from nuvec.net.mending import GRACE_SECONDS
 from tests.support.clusters import NATIVE_TCP, running
 from tests.support.cuts import Detour
+from tests.support.forming import until
 from tests.support.processes import join
-from tests.support.programs import MIB, log_to_output
+from tests.support.programs import MIB, assert_works, log_to_output
 from tests.support.wires import Traffic, until_wires
 
 PAIRS = [("native", "native"), ("stream", "stream"), ("native", "stream")]
@@ -55,6 +59,37 @@ async def test_a_reset_is_no_loss_though_one_end_is_slow_to_resume(start, engine
             pass
 
 
+def _hold_the_gil_from_now():
+    print("holding", flush=True)
+    ctypes.PyDLL(None).usleep(int(3e6 * GRACE_SECONDS))
+
+
+async def test_a_reset_is_no_loss_to_a_rank_that_holds_the_gil(start):
+    job = await start(PAIRS[0], formed=False)
+    async with Detour(job.hosts, 0) as detour:
+        await _join_through(detour, job)
+        job[1].start(_hold_the_gil_from_now)
+        await job[1].printed("holding")
+        detour.reset()
+        await job[1].reply()
+        await asyncio.sleep(GRACE_SECONDS)  # longer than a verdict takes
+        await assert_works(job)
+
+
+def _dial_only_once():
+    mending._EAGER_SECONDS, mending._LATE_PAUSE = 0, 3600
+
+
+async def test_a_reset_ends_the_long_pause_after_an_earlier_outage(start):
+    job = await start(PAIRS[2], formed=False)
+    async with Detour(job.hosts, 0) as detour:
+        await _join_through(detour, job)
+        await job.run(_dial_only_once)
+        for _ in range(3):
+            detour.reset()
+            await assert_works(job)
+
+
 @pytest.mark.parametrize("engines", PAIRS[:2], ids=str)
 async def test_no_call_notices_a_lost_wire_which_is_used_again_once_it_is_back(start, engines):
     job = await start(engines, formed=False, wires=2)
@@ -85,6 +120,16 @@ async def test_a_pair_forms_over_the_wire_that_answers_and_adds_the_other_later(
         detour.reset(0, for_good=True)
         async with Traffic(job):
             pass
+
+
+async def test_a_pair_that_forms_with_a_cable_out_lists_it_once(start):
+    job = await start(PAIRS[2], formed=False, wires=2)
+    async with Detour(job.hosts, 0) as detour:
+        detour.reset(1, for_good=True)
+        await _join_through(detour, job)
+        await until_wires(job, ["up", "down"])
+        detour.mend()
+        await until_wires(job, ["up", "up"])
 
 
 @pytest.mark.parametrize("wrong", ["key", "instance"])
@@ -124,3 +169,38 @@ async def test_an_array_may_change_once_it_is_sent_though_it_has_to_go_again(sta
         detour.reset()
         detour.mend()
         assert await job[1].run(_send_then_scribble)
+
+
+async def test_a_group_that_is_closing_leaves_its_port_to_the_next(start):
+    job = await start(PAIRS[0], tcp=range(2))
+    job[1].signal(signal.SIGSTOP)
+    assert await job[0].run(_close_and_listen, job.hosts[0][0])
+
+
+async def _close_and_listen(address):
+    group = nuvec.default_group()
+    start_closing(group)
+    await until(lambda: not session_of(group).rank.takes_links)
+    return len(await asyncio.wrap_future(service.spawn(sockets.listen(address, 0, Options()))))
+
+
+async def _send_and_close():
+    await _send_then_scribble()
+    group = nuvec.default_group()
+    closing = asyncio.ensure_future(group.aclose())
+    await until(lambda: not session_of(group).rank.takes_links)
+    yield
+    await closing
+    yield
+
+
+async def test_a_rank_that_is_closing_lets_its_peer_resume_for_its_last_message(start, engine):
+    job = await start([engine] * 2, formed=False)
+    async with Detour(job.hosts, 0) as detour:
+        await _join_through(detour, job)
+        detour.silence()
+        await job[0].run(_send_and_close)
+        detour.reset()
+        detour.mend()
+        assert await job[1].run(_send_then_scribble)
+        await job[0].reply()

@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum { MAX_DETAIL = 200, MAX_BACKLOG = 16 << 20 };
-static const double GRACE_SECONDS = 0.5, QUIET_SECONDS = 0.7;
+static const double QUIET_SECONDS = 0.7;
 
 typedef struct {
     uint8_t *bytes;
@@ -139,10 +139,10 @@ static bool is_vouched_for(const nv_heartbeat *self, int peer) {
     return false;
 }
 
-static void expect(nv_heartbeat *self, int peer, double seconds) {
+static void stop_awaiting(nv_heartbeat *self, int peer) {
     nv_peer *state = &self->peers[peer];
-    state->grace = seconds;
-    if (state->has_hung_up && seconds <= 0 && !is_vouched_for(self, peer))
+    state->is_awaited = false;
+    if (state->has_hung_up && !is_vouched_for(self, peer))
         lose(self, peer, state->hang_up ? NV_LOST_BROKEN : NV_LOST_CLOSED,
              state->hang_up ? strerror(state->hang_up) : "");
 }
@@ -163,11 +163,10 @@ static void end(nv_heartbeat *self, nv_connection *connection, int error) {
         return;
     }
     if (!state->sent_bye) nv_emit(self->events, NV_EVENT_WIRES, connection->peer, 0, NULL, 0);
-    if (state->has_hung_up && state->grace > 0) return;
+    if (state->is_awaited) return;
     if (error && error != ECONNRESET && error != EPIPE) return; /* that was not the peer's doing */
-    state->has_hung_up = true;
+    state->has_hung_up = state->is_awaited = true;
     state->hang_up = error;
-    state->grace = NV_MAX(state->grace, GRACE_SECONDS);
 }
 
 static void say_bye(nv_heartbeat *self, int peer) {
@@ -187,7 +186,7 @@ static void handle(nv_heartbeat *self, nv_connection *from, nv_control header,
         flood(self, header, payload);
         if (header.kind != NV_REPORT || payload[0] == NV_LOST_ACCUSED) return;
         if (header.to == self->rank) report(self, header.origin, NV_LOST_ACCUSED, "");
-        else expect(self, header.to, 0);
+        else stop_awaiting(self, header.to);
     } else if (header.to != self->rank) {
         nv_connection *onward = direct(self, header.to);
         if (onward && !self->peers[header.to].lost) post(self, onward, header, payload);
@@ -214,7 +213,7 @@ static void receive(nv_heartbeat *self, nv_connection *connection) {
     if (count <= 0) return;
     nv_peer *state = &self->peers[connection->peer];
     connection->silence = 0;
-    state->has_hung_up &= state->grace > 0;
+    state->has_hung_up &= state->is_awaited;
     queue *inbox = &connection->inbox;
     if (!reserve(self, inbox, (size_t)count)) {
         state->lost = connection->ended = true;
@@ -242,7 +241,7 @@ static void send_heartbeat(nv_heartbeat *self, nv_connection *connection, int pe
 static void tick(nv_heartbeat *self, double elapsed) {
     for (int i = 0; i < self->count; i++) self->connections[i]->silence += elapsed;
     for (int peer = 0; peer < self->size; peer++) {
-        expect(self, peer, self->peers[peer].grace - elapsed);
+        if (!self->peers[peer].is_awaited || self->peers[peer].sent_bye) stop_awaiting(self, peer);
         if (self->peers[peer].cabled && !direct(self, peer))
             send_heartbeat(self, direct(self, 0), peer);
     }
@@ -339,8 +338,7 @@ int nv_heartbeat_add(nv_heartbeat *self, int peer, int wire, nv_socket socket, d
         if (!connection->ended) {
             nv_prepare_socket(socket.descriptor);
             connection->silence = 0;
-            self->peers[peer].has_hung_up = false;
-            self->peers[peer].grace = 0;
+            self->peers[peer].has_hung_up = self->peers[peer].is_awaited = false;
         }
         self->interval = NV_MIN(self->interval, interval);
         nv_wake(self->waker.write_end, 0);
@@ -388,9 +386,9 @@ void nv_heartbeat_report(nv_heartbeat *self, int suspect, nv_reason reason, cons
     pthread_mutex_unlock(&self->lock);
 }
 
-void nv_heartbeat_expect(nv_heartbeat *self, int peer, double seconds) {
+void nv_heartbeat_stop_awaiting(nv_heartbeat *self, int peer) {
     pthread_mutex_lock(&self->lock);
-    expect(self, peer, seconds);
+    stop_awaiting(self, peer);
     pthread_mutex_unlock(&self->lock);
 }
 

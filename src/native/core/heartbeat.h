@@ -25,7 +25,7 @@ typedef struct {
     /* The heartbeat's lock owns the rest. */
     bool lost, sent_bye;
     bool has_hung_up; /* and has not been heard from since its grace ran out */
-    double grace;     /* what is left of that */
+    bool is_awaited;  /* that grace lasts; the link's mender ends it */
     int hang_up;      /* the errno, or 0 for an end of file */
 } nv_peer;
 
@@ -60,8 +60,8 @@ void nv_heartbeat_stop(nv_heartbeat *self);
 void nv_heartbeat_clear(nv_heartbeat *self);
 
 void nv_heartbeat_report(nv_heartbeat *self, int suspect, nv_reason reason, const char *detail);
-/* Gives a peer that has hung up so much longer to be heard from. */
-void nv_heartbeat_expect(nv_heartbeat *self, int peer, double seconds);
+/* Ends the grace of a peer that has hung up. */
+void nv_heartbeat_stop_awaiting(nv_heartbeat *self, int peer);
 /* Whether a wire's control connection has ended. */
 bool nv_heartbeat_has_ended(nv_heartbeat *self, int peer, int wire);
 void nv_heartbeat_alarm(nv_heartbeat *self, const uint8_t *notice, size_t length);

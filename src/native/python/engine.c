@@ -97,12 +97,10 @@ static PyObject *wire_report(EngineObject *self, PyObject *arguments) {
                          (unsigned long long)report.bytes_received);
 }
 
-static PyObject *expect(EngineObject *self, PyObject *arguments) {
+static PyObject *stop_awaiting(EngineObject *self, PyObject *arguments) {
     int link;
-    double seconds;
-    if (!PyArg_ParseTuple(arguments, "id", &link, &seconds) || !nv_is_link(self->engine, link))
-        return NULL;
-    nv_heartbeat_expect(&self->engine->heartbeat, link, seconds);
+    if (!PyArg_ParseTuple(arguments, "i", &link) || !nv_is_link(self->engine, link)) return NULL;
+    nv_heartbeat_stop_awaiting(&self->engine->heartbeat, link);
     Py_RETURN_NONE;
 }
 
@@ -280,7 +278,7 @@ static PyMethodDef methods[] = {
     {"attach_wires", NV_METHOD(attach_wires), METH_VARARGS, NULL},
     {"set_wire", NV_METHOD(set_wire), METH_VARARGS, NULL},
     {"wire_report", NV_METHOD(wire_report), METH_VARARGS, NULL},
-    {"expect", NV_METHOD(expect), METH_VARARGS, NULL},
+    {"stop_awaiting", NV_METHOD(stop_awaiting), METH_VARARGS, NULL},
     {"attach_memory", NV_METHOD(nv_attach_memory), METH_VARARGS, NULL},
     {"attach_cables", NV_METHOD(attach_cables), METH_VARARGS, NULL},
     {"attach_control", NV_METHOD(attach_control), METH_VARARGS, NULL},

@@ -92,7 +92,7 @@ class NativeEngine:
         self.discard = engine.discard
         self.traffic = engine.traffic
         self.unexpected_bytes = engine.unexpected_bytes
-        self.expect = engine.expect
+        self.stop_awaiting = engine.stop_awaiting
         self.end_data = engine.end_data
         self.end_control = engine.end_control
 

@@ -67,7 +67,7 @@ class RingNetwork(Network):
         self._attempts: dict[int, _Attempt] = {}
         self._candidates: dict[tuple[int, bool], PendingLink] = {}  # by peer, and whether accepted
         self._change = Condition()
-        self._closed = False
+        self._is_linking, self._closed = True, False
         self._all_formed_by = anyio.current_time() + options.form_timeout
         take = functools.partial(self._consider, accepted=True)
         listener.hand_over(Handlers(terms, self._admit, take, self._fail))
@@ -100,15 +100,19 @@ class RingNetwork(Network):
     def stop_listening(self) -> None:
         super().stop_listening()
         self._listener.close()
+        sockets.lingering.discard(self.stop_listening)
 
     def stop_linking(self) -> bool:
-        self.stop_listening()
+        self._is_linking = False
+        if not self._listener.closed:  # A peer may yet resume a wire, for this rank's last bytes.
+            sockets.lingering.add(self.stop_listening)
         for attempt in self._attempts.values():
             attempt.scope.cancel()
         return not (self._attempts or self._candidates or self._new_links)
 
     def close(self) -> None:
         self._closed = True
+        self.stop_listening()
         self.stop_linking()
         for pending in self._candidates.values():
             pending.close()
@@ -129,7 +133,8 @@ class RingNetwork(Network):
             mender.way_back = WireRoute(terms, self._options, mender.instance, addresses, 0)
 
     def _admit(self, caller: Terms) -> Verdict:
-        return Verdict.BUSY if caller.rank in self._linked else Verdict.WELCOME
+        is_wanted = self._is_linking and caller.rank not in self._linked
+        return Verdict.WELCOME if is_wanted else Verdict.BUSY
 
     def _deadline(self) -> float:
         return anyio.current_time() + self._options.timeout * _SHARE_OF_TIMEOUT
@@ -147,7 +152,7 @@ class RingNetwork(Network):
             with attempt.scope:
                 if addresses:
                     await self._dial(peer, addresses, attempt)
-                elif self._anyone_dials and not self._listener.closed:
+                elif self._anyone_dials and self._is_linking and not self._listener.closed:
                     await anyio.sleep_forever()  # the peer's own dial may still arrive
         except NuvecError as error:  # another job has that address
             failure = f"That is because {error}"
@@ -172,7 +177,7 @@ class RingNetwork(Network):
 
     def _consider(self, pending: PendingLink, *, accepted: bool) -> None:
         place = (pending.peer.rank, accepted)
-        if self._closed:
+        if not self._is_linking:
             pending.close()
             return
         if stale := self._candidates.get(place):  # replaced by a newer dial

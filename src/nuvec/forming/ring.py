@@ -269,8 +269,13 @@ class _Ring(Forming[Network]):
 
 
 def _same_path_wires(to_zero: PendingLink, to_one: PendingLink) -> tuple[int, ...]:
-    """The wires to rank 1 that join the same two IP addresses as one to rank 0."""
-    return tuple(wire for wire, path in to_one.paths.items() if path in to_zero.paths.values())
+    """The wires to rank 1 that join the same two IP addresses as one to rank 0.
+
+    If all that answer do, and the ranks list equally many, the rest are taken to pair up as well.
+    """
+    same = [wire for wire, path in to_one.paths.items() if path in to_zero.paths.values()]
+    pair_up = len(same) == len(to_one.paths) and to_zero.wires == to_one.wires
+    return tuple(range(to_one.wires) if pair_up else same)
 
 
 def _merge(to_zero: PendingLink, to_one: PendingLink, same_path: set[int]) -> Link:
@@ -283,11 +288,12 @@ def _merge(to_zero: PendingLink, to_one: PendingLink, same_path: set[int]) -> Li
     for wire in other.mender.wires:
         if wire.number not in same_path:
             kept.append(wire)
-        elif wire.connections:
+            continue
+        if wire.connections:
             wire.connections.close()
-            for twin in link.mender.wires:  # Rank 0 can now tell at once that rank 1 has ended.
-                if to_zero.paths.get(twin.number) == to_one.paths[wire.number]:
-                    twin.route = twin.route or wire.route
+        for twin in link.mender.wires:  # Rank 0 can now tell at once that rank 1 has ended.
+            if to_zero.paths.get(twin.number) == to_one.paths.get(wire.number):
+                twin.route = twin.route or wire.route
     link.mender.wires = [*link.mender.wires, *kept]
     added = [wire.connections for wire in kept if wire.connections]
     return dataclasses.replace(

@@ -5,7 +5,8 @@ end knows the other's instance, which is random for each forming, so no other pr
 resume the link. Which bytes go again is the engines' matter: every piece names its position.
 
 A peer that has hung up gets only a short grace, in case its process has ended. If its kernel takes
-a connection and leaves that open, it is only slow, and is waited for.
+a connection and leaves that open, it is only slow, and the grace runs at a tenth of the pace. It is
+counted in turns of the loop that dials, so a rank that is itself held up blames nobody.
 """
 
 import asyncio
@@ -24,9 +25,10 @@ import msgspec
 from nuvec.net import service, sockets
 from nuvec.net.names import host_of
 from nuvec.net.stream import PlainStream, Stream, has_unacknowledged
-from nuvec.wire.heartbeat import GRACE_SECONDS
 from nuvec.wire.status import WireStatus
 
+GRACE_SECONDS = 0.5  # which leaves time to name a rank within a second of its process's end
+_TURN_SECONDS = 0.02
 _WARN_AFTER = 0.5  # by then it is known whether the wire went, or the peer
 _SAME_OUTAGE = 3.0  # a wire that is lost again this soon is not logged again
 _EAGER_SECONDS, _LATE_PAUSE = 2.0, 1.0  # how long it dials at short intervals, and how often after
@@ -66,8 +68,8 @@ class Carrier(Protocol):
 
     def wire_report(self, peer: int, wire: int) -> WireReport: ...
 
-    def expect(self, peer: int, seconds: float) -> None:
-        """Give a peer that has hung up so much longer to be heard from."""
+    def stop_awaiting(self, peer: int) -> None:
+        """End the grace of a peer that has hung up."""
 
 
 class Route(Protocol):
@@ -95,6 +97,9 @@ class Wire:
     is_cut: bool = False  # by a test
     is_logged: bool = False  # its present outage
     returned_at: float = -math.inf
+    mended_from: int = WireState.UP  # its state when its task began
+    is_answered: bool = False  # a try holds a connection open
+    admitted_until: float = -math.inf  # a caller may be resuming it until then
 
 
 class Mender:
@@ -109,7 +114,7 @@ class Mender:
         self._carrier: Carrier | None = None
         self._tasks: dict[Wire, asyncio.Task[None]] = {}
         self._is_stopped = False
-        self._admitted_until = -math.inf  # a caller may be resuming a wire until then
+        self._grace: asyncio.TimerHandle | None = None  # its next turn
         self._last_status: list[WireStatus] = []
 
     def start(self, carrier: Carrier) -> None:
@@ -120,19 +125,30 @@ class Mender:
 
     def review(self) -> None:
         """The engine has news of some wire."""
-        for wire in () if self._is_stopped else self.wires:
-            if wire not in self._tasks and self._state(wire) != WireState.UP:
+        if self._is_stopped:
+            return
+        self._cancel_grace()
+        if down := self._down():
+            self._count_grace(GRACE_SECONDS, down)
+        for wire in self.wires:
+            state = self._state(wire)
+            if task := self._tasks.get(wire):
+                if state != wire.mended_from and not wire.is_answered:
+                    task.cancel()  # It may be in a pause that would outlast the grace.
+            elif state == WireState.UP:
+                self._log_return(wire)
+            else:
+                wire.mended_from = state
                 task = self._tasks[wire] = service.loop().create_task(self._mend(wire))
                 task.add_done_callback(functools.partial(self._on_done, wire))
 
     def admits(self, instance: bytes, number: int) -> bool:
         """Whether a caller that has proved itself may resume a wire. If so, it is waited for."""
         wire = self._accepted(number)
-        is_welcome = bool(wire and instance == self.instance and self._may_resume(wire))
-        if is_welcome:
-            self._admitted_until = time.monotonic() + GRACE_SECONDS
-            self._expect(_TIME_TO_RESUME)
-        return is_welcome
+        if not (wire and instance == self.instance and self._may_resume(wire)):
+            return False
+        wire.admitted_until = time.monotonic() + _TIME_TO_RESUME
+        return True
 
     def accept(self, number: int, connections: Connections) -> None:
         """Take over those of a caller that was admitted."""
@@ -141,6 +157,7 @@ class Mender:
         if knocking := self._tasks.get(wire):
             knocking.cancel()
         self._resume(wire, connections)
+        self.review()
 
     def cut(self, index: int) -> None:
         """Pass nothing more on a wire, not even the end of its connections."""
@@ -168,6 +185,7 @@ class Mender:
 
     def _cancel(self) -> None:
         self._is_stopped = True
+        self._cancel_grace()
         for task in self._tasks.values():
             task.cancel()
 
@@ -186,9 +204,28 @@ class Mender:
         name = WireState(state).name.lower()
         return WireStatus(wire.ends, name, rate, round_trip / 2, sent, received, wire.is_encrypted)
 
-    def _expect(self, seconds: float) -> None:
+    def _down(self) -> set[Wire]:
+        return {wire for wire in self.wires if self._state(wire) == WireState.DOWN}
+
+    def _count_grace(self, left: float, down: set[Wire]) -> None:
+        now, self._grace = time.monotonic(), None
+        if left > 0:
+            shows_life = any(wire.is_answered or now < wire.admitted_until for wire in self.wires)
+            left -= _TURN_SECONDS * (GRACE_SECONDS / _TIME_TO_RESUME if shows_life else 1)
+            self._grace = service.loop().call_later(_TURN_SECONDS, self._count_grace, left, down)
+        elif self._down() - down:  # The news of that one is on its way.
+            self.review()
+        else:
+            self._stop_awaiting()
+
+    def _cancel_grace(self) -> None:
+        if self._grace:
+            self._grace.cancel()
+        self._grace = None
+
+    def _stop_awaiting(self) -> None:
         assert self._carrier is not None
-        self._carrier.expect(self.peer, seconds)
+        self._carrier.stop_awaiting(self.peer)
 
     def _may_resume(self, wire: Wire) -> bool:
         return bool(self._carrier) and not (self._is_stopped or self.is_muted or wire.is_cut)
@@ -201,45 +238,38 @@ class Mender:
             self.review()
 
     async def _mend(self, wire: Wire) -> None:
-        began, grace = time.monotonic(), GRACE_SECONDS
+        """Ends once the wire is resumed or its state changes, so that each outage starts afresh."""
+        began, state, last = time.monotonic(), wire.mended_from, wire.connections
         for pause in sockets.backoff():
-            if self._is_stopped or (state := self._state(wire)) == WireState.UP:
-                break
             waited = time.monotonic() - began
             works = WireState.UP in map(self._state, self.wires)
             if works and waited >= _WARN_AFTER:
                 self._log_loss(wire, "Its other wires carry the link until it is back.")
             # A peer whose kernel still acknowledges is only busy, or suspended.
-            last = wire.connections
             is_lost = works or not (state and last) or has_unacknowledged(last.data.socket)
-            route = wire.route or (None if works or state or grace <= 0 else self.way_back)
+            route = wire.route or (self.way_back if self._grace and not (works or state) else None)
             if route and is_lost and self._may_resume(wire):
-                await self._try(wire, route, None if works else max(grace, 0))
-            # A try that is slow to fail shows a busy machine, and so costs the peer little grace.
-            grace -= pause + min(time.monotonic() - began - waited, GRACE_SECONDS / 10)
+                await self._try(wire, route)
+            if wire.connections is not last or self._state(wire) != state:
+                return
             await anyio.sleep(pause if waited < _EAGER_SECONDS else _LATE_PAUSE)
-        self._log_return(wire)
 
-    async def _try(self, wire: Wire, route: Route, grace: float | None) -> None:
-        """`grace` is what the peer has left if this try fails, unless another wire works."""
-        has_connected = False
-
+    async def _try(self, wire: Wire, route: Route) -> None:
         def on_connect() -> None:
-            nonlocal has_connected
-            has_connected = True
-            if grace is not None:
-                self._expect(_TIME_TO_RESUME)
+            wire.is_answered = True
 
-        if not wire.is_dialled:
-            await route.knock(on_connect)
-        elif connections := await route.resume(on_connect):
-            return self._resume(wire, connections)
-        if has_connected and grace is not None and time.monotonic() > self._admitted_until:
-            self._expect(grace)
+        try:
+            if not wire.is_dialled:
+                await route.knock(on_connect)
+            elif connections := await route.resume(on_connect):
+                return self._resume(wire, connections)
+        finally:
+            wire.is_answered = False
         if all(each.route and each.route.was_refused for each in self.wires):
-            self._expect(0)
+            self._stop_awaiting()
 
     def _resume(self, wire: Wire, connections: Connections) -> None:
+        wire.admitted_until = -math.inf
         if not self._may_resume(wire):
             connections.close()
             return

@@ -53,6 +53,11 @@ class PendingLink:
         return True
 
     @property
+    def wires(self) -> int:
+        """How many were dialled."""
+        return len(self.routes) or self.peer.wires
+
+    @property
     def hosts(self) -> tuple[str, str]:
         """This rank's IP address and the peer's, on the first wire that has answered."""
         return self.paths[min(self.paths)]
@@ -72,7 +77,7 @@ class PendingLink:
         data = tuple(self.streams[wire, control] for wire, control in ordered if not control)
         controls = tuple(self.streams[wire, control] for wire, control in ordered if control)
         if data and not self.memory:
-            routes: Sequence[Route | None] = self.routes or [None] * peer.wires
+            routes: Sequence[Route | None] = self.routes or [None] * self.wires
             wires = [
                 Wire(number, bool(route), self.connections(number), route)
                 for number, route in enumerate(routes)

@@ -6,7 +6,7 @@ import os
 import random
 import socket
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import anyio
 
@@ -21,6 +21,10 @@ from nuvec.net.stream import PlainStream, close_socket, own, wait_readable, wait
 CONNECT_TIMEOUT = 3.0  # seconds for one address; a new try is sooner than the kernel's next SYN
 _BACKLOG = 1024
 _MACOS_BUFFER = 4 << 20
+
+# Each frees the ports of a group that is closing, which a new group may want. On the service loop.
+lingering: set[Callable[[], None]] = set()
+os.register_at_fork(after_in_child=lingering.clear)
 
 
 def backoff() -> Iterator[float]:
@@ -132,6 +136,8 @@ async def _is_meant_for_other_machines(
 def bind(endpoint: Endpoint, options: Options) -> socket.socket:
     """A listening socket. Raises `OSError`, or `ConfigError` if it needs a key."""
     loopback.require(endpoint, options)
+    while lingering:
+        lingering.pop()()
     family, sockaddr = endpoint
     sock = _new_socket(family)
     try:

@@ -76,6 +76,8 @@ class ServiceHost:
 
     async def _seal(self, seconds: float, callback: Callback) -> None:
         try:
+            if not seconds:
+                self._network.stop_listening()
             await self._until(self._network.stop_linking, lambda: -math.inf, seconds)
         finally:
             callback()

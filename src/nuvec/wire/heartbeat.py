@@ -3,8 +3,8 @@
 It sends heartbeats, passes reports and alarms on, and reports a peer as lost:
 
 1. when none of its connections has carried anything for the timeout;
-2. when it has hung up, has not resumed that wire after a short grace, and no other connection shows
-   that its process lives. The grace ends early once another rank has lost it too;
+2. when it has hung up, has not resumed that wire within its grace, and no other connection shows
+   that its process lives. The link's mender ends the grace, or another rank's report does;
 3. at once, when a connection ends that nobody dials again, or when one carries nonsense.
 
 The failure detector decides what the reports add up to. `src/native/core/heartbeat.c` does the same
@@ -18,8 +18,7 @@ from nuvec.wire import control
 from nuvec.wire.control import Kind, Reason
 from nuvec.wire.frames import ProtocolError
 
-# Both are counted in ticks, and leave time to name a rank within a second of its process's end.
-GRACE_SECONDS = 0.5
+# It is counted in ticks, and leaves time to name a rank within a second of its process's end.
 _QUIET_SECONDS = 0.7  # after this, only its kernel can show that a connection's peer lives
 
 
@@ -46,7 +45,7 @@ class Peer:
     sent_bye: bool = False
     has_said_bye: bool = False
     hang_up: tuple[Reason, str] | None = None  # until it is heard from after the grace
-    grace: float = 0.0
+    is_awaited: bool = False  # its grace lasts
 
 
 class Heartbeat:
@@ -69,7 +68,7 @@ class Heartbeat:
         if last := self.on_wire(peer, wire):
             last.ended = True
             state.connections.remove(last)
-        state.hang_up, state.grace = None, 0.0
+        state.hang_up, state.is_awaited = None, False
         state.connections.append(Connection(peer, wire))
         return state.connections[-1]
 
@@ -80,7 +79,7 @@ class Heartbeat:
     def receive(self, connection: Connection, data: bytes | memoryview) -> None:
         """Raises `ProtocolError`."""
         connection.silence = 0.0
-        if self.peers[connection.peer].grace <= 0:
+        if not self.peers[connection.peer].is_awaited:
             self.peers[connection.peer].hang_up = None
         inbox = connection.inbox
         inbox += data
@@ -104,7 +103,8 @@ class Heartbeat:
                     connection.outbox += control.pack(Kind.HEARTBEAT, self._rank, peer, sent(peer))
             if min(each.silence for each in state.connections) > self._timeout:
                 self.lose(peer, Reason.SILENT)
-            self.expect(peer, state.grace - elapsed)
+            if not state.is_awaited:
+                self.stop_awaiting(peer)
 
     def end(self, connection: Connection, reason: Reason, detail: str, *, by_peer: bool) -> None:
         """`by_peer` for an end of file or a reset, and not for an error of this machine's."""
@@ -113,14 +113,14 @@ class Heartbeat:
         connection.outbox.clear()
         if connection.wire is None or state.lost:
             self.lose(connection.peer, reason, detail)
-        elif by_peer and not (state.hang_up and state.grace > 0):
-            state.hang_up, state.grace = (reason, detail), max(state.grace, GRACE_SECONDS)
+        elif by_peer and not state.is_awaited:
+            state.hang_up, state.is_awaited = (reason, detail), True
 
-    def expect(self, peer: int, seconds: float) -> None:
-        """Give a peer that has hung up so much longer to be heard from."""
+    def stop_awaiting(self, peer: int) -> None:
+        """End the grace of a peer that has hung up."""
         if state := self.peers.get(peer):
-            state.grace = seconds
-            if state.hang_up and seconds <= 0 and not any(c.vouches() for c in state.connections):
+            state.is_awaited = False
+            if state.hang_up and not any(c.vouches() for c in state.connections):
                 self.lose(peer, *state.hang_up)
 
     def lose(self, peer: int, reason: Reason, detail: str = "") -> None:
@@ -163,7 +163,7 @@ class Heartbeat:
             if header.to == self._rank:
                 self.report(header.origin, Reason.ACCUSED)
             else:
-                self.expect(header.to, 0)
+                self.stop_awaiting(header.to)
 
     def _originate(self, kind: Kind, to: int, payload: bytes) -> None:
         number = self._latest.get(self._rank, 0) + 1

@@ -44,7 +44,7 @@ class StreamEngine(Executor):
         self._founding: set[int] = set()
         self._heartbeat = Heartbeat(settings.rank, settings.links, settings.timeout, self._on_flood)
         self._muted: set[int] = set()
-        self._control = Control(self._heartbeat, self.lock, self._muted, self._on_news)
+        self._control = Control(self._heartbeat, self.lock, self._muted, self._on_hang_up)
         self._interval = control.heartbeat_interval(settings.timeout)
         self._latest_notice = [0] * settings.links  # per origin, the number of its last one to all
         # Those that have overtaken an earlier one, by origin and number, each with its link.
@@ -93,9 +93,9 @@ class StreamEngine(Executor):
             has_ended = not last or (last.ended and not last.received_bye)
             return report._replace(state=WireState.DOWN) if has_ended else report
 
-    def expect(self, peer: int, seconds: float) -> None:
+    def stop_awaiting(self, peer: int) -> None:
         with self.lock:
-            self._heartbeat.expect(peer, seconds)
+            self._heartbeat.stop_awaiting(peer)
 
     def run(self, on_events: Callable[[], None]) -> None:
         super().run(on_events)
@@ -279,6 +279,10 @@ class StreamEngine(Executor):
 
     def _on_news(self, link: int) -> None:
         if link in self.menders and not self._channels[link].received_end:
+            service.call_soon(self.menders[link].review)
+
+    def _on_hang_up(self, link: int) -> None:
+        if link in self.menders and not self._heartbeat.peers[link].sent_bye:
             service.call_soon(self.menders[link].review)
 
     def _fail_link(self, link: int, error: Exception) -> None:

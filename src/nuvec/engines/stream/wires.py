@@ -4,11 +4,13 @@ A connection that ends is no error here. The heartbeat decides when the link is 
 `src/native/transport/wires.c` is the same in C.
 """
 
+import bisect
 import ssl
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 from nuvec.net import service
 from nuvec.net.mending import WireReport, WireState
@@ -255,17 +257,17 @@ class Wires:
         start, left = wire.out_position, wire.out_left
         if start == PROBE or not left:
             return [wire.head, bytes(left)]
-        end, found = start + left, list[Bytes]()
-        for at, part in reversed(self._kept):
-            if at == start and len(part) == left:
-                return [wire.head, part]
-            if at < end:
-                found.append(memoryview(part)[max(start - at, 0) : end - at])
-                end = at
-            if at <= start:
+        kept, end = self._kept, start + left
+        found: list[Bytes] = [wire.head]
+        if not kept or start < kept[0][0]:
+            return [*found, bytes(min(kept[0][0], end) - start if kept else left)]
+        first = bisect.bisect_right(kept, start, key=itemgetter(0)) - 1
+        for index in range(first, min(first + _MAX_PARTS - 1, len(kept))):
+            at, part = kept[index]
+            if at >= end:
                 break
-        found += (bytes(max(end - start, 0)), wire.head)
-        return found[: -_MAX_PARTS - 1 : -1]
+            found.append(memoryview(part)[max(start - at, 0) : end - at])
+        return found
 
     def _stop_writing(self, wire: _Wire) -> None:
         wire.state, wire.head, wire.out_left = WireState.DOWN, b"", 0
@@ -289,7 +291,7 @@ class Wires:
                 is_quiet = self._current != self._latest and wire.empty_looks > _QUIET_AFTER
                 is_skipped = is_quiet and wire.empty_looks % _QUIET_TURN
                 if not is_skipped and (count := self._read(wire, buffer)):
-                    self._latest = self._current
+                    self._latest, wire.empty_looks = self._current, 0
                     break
                 self._current = (self._current + 1) % len(self._wires)
         elif self.received - self._told >= pieces.RECEIPT_BYTES_ALONE:

@@ -18,6 +18,8 @@ _GRACE_AFTER_CLOSING = 0.1
 _GRACE = 0.25
 # An answer may have to go all round a ring. There a death has two witnesses, and never waits.
 _GRACE_IN_A_RING = 0.6
+# A rank that is this late to decide has been held up, and may have an answer yet to read or to get.
+_LATE = 0.1
 
 
 class Report(NamedTuple):
@@ -37,13 +39,15 @@ class FailureDetector:
         """`in_a_ring` if every rank has control connections to two others."""
         self.decide_at = math.inf  # when the grace ends
         self.stopped = False  # it has decided, or is not to
+        self._second_grace = 0.0  # until it has been given
         self._rank, self._size, self._in_a_ring = rank, size, in_a_ring
         self._reports: dict[tuple[int, int], Report] = {}  # the first by each witness of a suspect
 
     def on_report(self, report: Report, now: float) -> None:
         if not self._reports:
             closed = _GRACE_AFTER_CLOSING if report.reason == Reason.CLOSED else _GRACE
-            self.decide_at = now + (_GRACE_IN_A_RING if self._in_a_ring else closed)
+            self._second_grace = _GRACE_IN_A_RING if self._in_a_ring else closed
+            self.decide_at = now + self._second_grace
         self._reports.setdefault((report.witness, report.suspect), report)
 
     def decide(self, now: float, unacknowledged: bool = False) -> Loss | None:
@@ -53,6 +57,8 @@ class FailureDetector:
         """
         if self.stopped or not self._reports:
             return None
+        if now > self.decide_at + _LATE and self._second_grace:
+            self.decide_at, self._second_grace = now + self._second_grace, 0.0
         if now >= self.decide_at:
             loss: Loss | None = self._certain() or self._after_grace(unacknowledged)
         else:
