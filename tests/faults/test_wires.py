@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import dataclasses
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -17,8 +18,8 @@ from nuvec.net.mending import GRACE_SECONDS
 from tests.support.clusters import NATIVE_TCP, running
 from tests.support.cuts import Detour
 from tests.support.forming import until
-from tests.support.processes import join
-from tests.support.programs import MIB, assert_works, log_to_output
+from tests.support.processes import PATIENCE, join
+from tests.support.programs import MIB, TIMEOUT, assert_works, log_to_output
 from tests.support.wires import Traffic, until_wires
 
 PAIRS = [("native", "native"), ("stream", "stream"), ("native", "stream")]
@@ -148,6 +149,18 @@ async def test_only_the_groups_own_rank_resumes_a_wire(wrong):
         assert await asyncio.wrap_future(service.spawn(resume_as_another(wire.route))) is None
         assert await ranks.each(lambda group: group.all_sum(1)) == [3] * 3
         assert far.connections is before
+
+
+async def test_a_link_whose_data_cannot_resume_is_lost_though_heartbeats_pass(tcp):
+    async with running(tcp, 2, timeout=TIMEOUT) as ranks:
+        menders = [injector_of(group).mender_of(1 - group.rank) for group in ranks]
+        for mender in menders:
+            mender.is_muted = True
+        menders[0].wires[0].connections.data.socket.shutdown(socket.SHUT_RDWR)
+        await until(lambda: all(mender.status()[0].state == "down" for mender in menders))
+        sums = asyncio.gather(*(group.all_sum(1) for group in ranks), return_exceptions=True)
+        errors = await asyncio.wait_for(sums, PATIENCE)
+        assert [type(error) for error in errors] == [nuvec.PeerLostError] * 2
 
 
 async def _send_then_scribble():

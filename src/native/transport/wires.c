@@ -171,7 +171,9 @@ static ssize_t write_parts(nv_transport *transport, const struct iovec *parts, i
     if (!send_pieces(self, end, now)) return NV_BROKEN;
     transport->has_own_output = false;
 
-    uint64_t taken = transport->sent = self->schedule.assigned;
+    /* What no wire can take counts too, so that the peer's heartbeat sees the stall. */
+    transport->sent = NV_MAX(transport->sent, end);
+    uint64_t taken = self->schedule.assigned;
     for (wire *one = self->wires; one < beyond; one++) {
         if (!send_probe_or_receipt(self, one, now)) return NV_BROKEN;
         transport->has_own_output |= one->out_left > 0;

@@ -56,14 +56,14 @@ class Wires:
 
     def __init__(self, count: int, lock: threading.RLock, on_news: Callable[[], None]) -> None:
         """`on_news` says that a wire has ended, fallen silent or spoken again."""
-        self.sent = self.received = 0
+        self.sent = 0  # with what no wire can take, so that the peer's heartbeat sees the stall
+        self.received = 0
         self.borrows = False  # it may still need memory that `send` was shown
         self.muted = False
         self._lock, self._on_news = lock, on_news
         self._wires = [_Wire(None, 0, 0) for _ in range(count)]
         self._schedule = Schedule(count)
         self._kept: deque[tuple[int, Bytes]] = deque()  # what is not confirmed, by position
-        self._end = 0  # of that
         self._copied = 0  # nothing before this position is borrowed
         # Memory for copies, by their ends. Fresh pages would cost more than the copying.
         self._blocks: deque[tuple[int, memoryview]] = deque()
@@ -117,7 +117,7 @@ class Wires:
                 wire.owes_receipt = True
             self._flush_own()
         is_down = all(wire.state is WireState.DOWN for wire in self._wires)
-        return is_down or self._schedule.confirmed == self._end
+        return is_down or self._schedule.confirmed == self.sent
 
     def wake(self) -> None:
         """Have both tasks look again. Only on the service loop."""
@@ -137,16 +137,16 @@ class Wires:
         """Add to the stream. Returns what `flush` does."""
         schedule, kept = self._schedule, self._kept
         self._forget_confirmed()
-        start, size = self._end, sum(map(len, parts))
+        start, size = self.sent, sum(map(len, parts))
         if size <= _COPIED:
             parts = [b"".join(parts)]
         else:
             self.borrows = True
         for part in parts:
-            kept.append((self._end, part))
-            self._end += len(part)
+            kept.append((self.sent, part))
+            self.sent += len(part)
         now = time.monotonic()
-        piece = schedule.choose(self._end, now)
+        piece = schedule.choose(self.sent, now)
         if piece is None or piece[1:] != (start, size) or schedule.repeats or not self._is_written:
             return self.flush()
         # The usual case: it is one piece, and nothing else is waiting.
@@ -154,7 +154,6 @@ class Wires:
         if wire.head or wire.out_left:
             return self.flush()
         schedule.commit(*piece, now)
-        self.sent = self._end
         self._begin(wire, start, size, parts)
         self._is_written = not wire.out_left
         return self._is_written
@@ -166,7 +165,7 @@ class Wires:
         while kept and kept[-1][0] >= self._copied:
             borrowed.append(kept.pop())
         kept += [(at, self._copy(at, part)) for at, part in reversed(borrowed)]
-        self._copied, self.borrows = self._end, False
+        self._copied, self.borrows = self.sent, False
 
     def _copy(self, position: int, part: Bytes) -> Bytes:
         if not _COPIED < len(part) <= MAX_PAYLOAD:
@@ -192,14 +191,13 @@ class Wires:
         for wire in wires:
             if wire.head or wire.out_left:
                 self._write(wire)
-        while schedule.repeats or schedule.assigned < self._end:
-            piece = schedule.choose(self._end, now)
+        while schedule.repeats or schedule.assigned < self.sent:
+            piece = schedule.choose(self.sent, now)
             if piece is None or wires[piece[0]].head or wires[piece[0]].out_left:
                 break
             schedule.commit(*piece, now)
             self._begin(wires[piece[0]], piece[1], piece[2])
-        self.sent = schedule.assigned
-        is_written = self.sent == self._end
+        is_written = schedule.assigned == self.sent
         for index, wire in enumerate(wires):
             if wire.head or wire.out_left:
                 is_written = is_written and (wire.out_position == PROBE or schedule.gave_up(index))
