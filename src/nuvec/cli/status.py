@@ -18,6 +18,7 @@ from nuvec.cli import running_jobs
 from nuvec.cli.arguments import UsageError, positive_int
 from nuvec.config import environment, hostfile, keys, variables
 from nuvec.config.addresses import DATA_PORTS, Address
+from nuvec.config.options import DISCOVER, JOB
 from nuvec.config.textfile import located
 
 _CALLS_SHOWN = 8
