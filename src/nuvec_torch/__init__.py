@@ -9,7 +9,7 @@ from typing import Any
 
 __all__ = ["register"]
 
-DEVICES = ("cpu", "cuda", "mps")
+_DEVICES = ("cpu", "cuda", "mps")
 # The backend uses parts of torch that are not public, and that change with each release.
 _OLDEST, _NEWEST = (2, 11), (2, 16)
 
@@ -20,7 +20,7 @@ def register() -> None:
 
     if not dist.is_available() or hasattr(dist.Backend, "NUVEC"):
         return
-    dist.Backend.register_backend("nuvec", _create, extended_api=True, devices=list(DEVICES))
+    dist.Backend.register_backend("nuvec", _create, extended_api=True, devices=list(_DEVICES))
     if _version() < (2, 14) and type(getattr(dist.Backend, "_plugins", None)) is dict:
         dist.Backend._plugins = _Plugins(dist.Backend._plugins)
 

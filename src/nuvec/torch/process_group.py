@@ -16,7 +16,6 @@ import nuvec
 from nuvec.torch.backend import CALLS, IS_REAL, Backend
 from nuvec.torch.errors import left_out, translated
 from nuvec.torch.forming import form
-from nuvec_torch import DEVICES
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
@@ -63,7 +62,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         for name in (*CALLS, "monitored_barrier", "getBackendName", "set_timeout"):
             setattr(self, name, getattr(backend, name))
         # By the devices, torch also decides where to put objects and checkpoints.
-        for device in DEVICES:
+        for device in dist.Backend.backend_capability["nuvec"]:
             self._register_backend(torch.device(device), _CUSTOM, backend if IS_REAL else None)
         if IS_REAL:
             self._set_default_backend(_CUSTOM)
