@@ -1,6 +1,7 @@
 """Rank 0's side: finding a model's files, checking them, and reading one tensor at a time."""
 
 import errno
+import fnmatch
 import json
 import os
 from collections.abc import Iterator
@@ -64,7 +65,8 @@ class Checkpoint:
         """mlx-lm takes whichever files it finds, and the last of two tensors with one name."""
         present = {path.name for path in self._paths}
         if (index := self._folder / _INDEX).exists():
-            listed = set(json.loads(_read_text(index)).get("weight_map", {}).values())
+            names = json.loads(_read_text(index)).get("weight_map", {}).values()
+            listed = set(fnmatch.filter(names, _WEIGHTS))  # mlx-lm reads no mtp.safetensors, say.
             # A conversion may leave the index of the original behind, and that names no file here.
             if (missing := listed - present) and (missing != listed or not present):
                 raise ValueError(f"{min(missing)} is missing")

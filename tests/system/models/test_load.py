@@ -294,6 +294,14 @@ async def test_files_as_editors_save_them(nuvec_groups, tmp_path, load_on, encod
         np.testing.assert_allclose(result.logits, expected, atol=2e-5)
 
 
+async def test_an_index_may_list_files_that_mlx_lm_does_not_read(nuvec_groups, tmp_path, load):
+    index = save(tmp_path / "model", files=2) / "model.safetensors.index.json"
+    mx.save_safetensors(str(index.with_name("mtp.safetensors")), {"mtp.weight": mx.ones(2)})
+    homes = json.loads(index.read_text())["weight_map"]
+    edit(index, weight_map=homes | {"mtp.weight": "mtp.safetensors"})
+    load(await nuvec_groups(2), index.parent)
+
+
 OWN_TOKENIZER = {"auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}
 SETTINGS = [
     ("config.json", {"model_file": "own.py"}, "never run"),
