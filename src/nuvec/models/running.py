@@ -6,7 +6,7 @@ import secrets
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -93,6 +93,15 @@ class SplitModel(nn.Module):  # type: ignore[misc]
     @property
     def model_type(self) -> Any:
         return self.model.model_type
+
+    def load_weights(self, *_: Any, **__: Any) -> NoReturn:
+        """The whole model's names would match nothing, and a new module would lack its sum."""
+        raise ValueError(
+            "a split model's weights and modules cannot be replaced. Quantize it, or fuse its "
+            "adapter, and load the result"
+        )
+
+    update_modules = load_weights
 
     def __call__(self, inputs: Any, cache: Any = None, input_embeddings: Any = None) -> Any:
         """The logits. If a rank raises, so do the others, and `cache` is then of no more use."""

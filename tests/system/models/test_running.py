@@ -201,6 +201,15 @@ def test_gemma_2_gives_each_row_of_a_padded_batch_its_own_logits():
     assert mx.allclose(batched[:, -1], alone[0, mx.array([4, 1])], atol=1e-4)
 
 
+def test_new_weights_or_modules_are_refused_since_they_would_be_ignored_or_lose_their_sums():
+    whole = tiny.build("llama", hidden_size=64, intermediate_size=64, head_dim=32)
+    weights = list(running.parameters_of(whole).items())
+    model = split_up(whole, "tensor", nuvec.Group.single())
+    for change in (partial(nn.quantize, model), partial(model.load_weights, weights, strict=False)):
+        with pytest.raises(ValueError, match="cannot be replaced"):
+            change()
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "split", "ranks", "message"),
     [
