@@ -6,6 +6,7 @@ Python program does, through `atexit`.
 
 import asyncio
 import faulthandler
+import gc
 import importlib
 import inspect
 import os
@@ -90,6 +91,7 @@ async def _values(result):
 if __name__ == "__main__":
     for module in (*_LOADED_LATE, *sys.argv[2:]):
         importlib.import_module(module)
+    gc.freeze()  # A collection in each rank would otherwise copy every page of what was imported.
     own_channel = _fork_on_request(socket.socket(fileno=int(sys.argv[1])))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     faulthandler.enable()
