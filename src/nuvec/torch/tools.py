@@ -11,9 +11,12 @@ from torch.autograd import profiler
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from nuvec.torch.errors import left_out
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _count_modes = torch._C._len_torch_dispatch_stack
+_mode, _KEYS = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
@@ -32,7 +35,8 @@ def observed(method: Callable[..., Any], name: str, label: str) -> Callable[...,
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         if _count_modes():
-            _show_to_modes(name, args[0]._group, args[1:], kwargs)
+            if work := _show_to_modes(name, args[0]._group, args[1:], kwargs):
+                return work
             with _disable_current_modes():
                 return call(*args, **kwargs)
         if not _is_profiling():
@@ -46,18 +50,23 @@ def observed(method: Callable[..., Any], name: str, label: str) -> Callable[...,
     return call
 
 
-def _show_to_modes(name: str, group: Any, args: Any, kwargs: Any) -> None:
+def _show_to_modes(name: str, group: Any, args: Any, kwargs: Any) -> Any:
     """A mode such as `CommDebugMode` sees only c10d's operators, which a Python group passes by.
 
-    So the operator is run first, with empty tensors, on a group that sends nothing.
+    So the operator is run first, with empty tensors, on a group that sends nothing. Under
+    `FakeTensorMode` that is the whole call, and this gives its work.
     """
-    with _disable_current_modes():
-        args, kwargs = tree_map_only(
-            torch.Tensor,
-            lambda x: torch.empty(x.shape, dtype=x.dtype, device="cpu"),
-            (args, kwargs),
-        )
+    if _mode(_KEYS.PROXY):  # Its graph would keep the group that sends nothing.
+        raise left_out("make_fx over torch.distributed's calls. Use the functional collectives")
+    if not (is_fake := _mode(_KEYS.FAKE)):
+        with _disable_current_modes():
+            args, kwargs = tree_map_only(
+                torch.Tensor,
+                lambda x: torch.empty(x.shape, dtype=x.dtype, device="cpu"),
+                (args, kwargs),
+            )
     silent, kind = dist.ProcessGroup(group.rank, group.size), dist.ProcessGroup.BackendType.CUSTOM
     backend = FakeProcessGroup._create_internal(group.rank, group.size, FakeProcessGroup.Options())
     silent._register_backend(torch.device("cpu"), kind, backend)
-    getattr(silent, name)(*args, **kwargs)
+    work = getattr(silent, name)(*args, **kwargs)
+    return work if is_fake else None

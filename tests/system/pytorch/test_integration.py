@@ -6,7 +6,9 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.system.pytorch import calls, ranks
@@ -127,6 +129,30 @@ async def test_results_are_the_same_while_a_tool_watches(start):
     expected = await (await start(2)).run(some_cases, warnings.catch_warnings)
     for tool in (CommDebugMode, torch.profiler.profile):
         assert not differences(await (await start(2)).run(some_cases, tool), expected)
+
+
+def with_fake_tensors():
+    with FakeTensorMode(), CommDebugMode() as mode:
+        dist.all_reduce(x := torch.ones(2))
+        dist.all_gather_single(torch.empty(4), x, async_op=True).wait()
+    assert mode.get_total_counts() == 2
+
+
+async def test_calls_on_fake_tensors_send_nothing(start):
+    job = await start(2)
+    await job[0].run(with_fake_tensors)
+    assert await job.run(ranks.sum_ranks) == [1, 1]
+
+
+def traced():
+    with pytest.raises(NotImplementedError, match="Use the functional collectives"):
+        make_fx(lambda x: dist.all_reduce(x))(torch.ones(1))
+    graph = make_fx(lambda x: calls.functional.all_reduce(x, "sum", dist.group.WORLD) + 0)
+    return graph(torch.ones(1))(torch.full((1,), 3.0)).item()
+
+
+async def test_a_traced_graph_never_leaves_a_call_out(start):
+    assert await (await start(2)).run(traced) == [6, 6]
 
 
 def through_c10ds_operators():
