@@ -53,9 +53,10 @@ def main() -> None:
 
 def _rank(rank: int, method: str, args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
+    os.environ["NUVEC_DISTRIBUTED_PIECES"] = "0"  # as on a machine with no GPU
     dist.init_process_group("nuvec", method, rank=rank, world_size=RANKS)
+    del os.environ["NUVEC_DISTRIBUTED_PIECES"]
     on_host, device = dist.group.WORLD, args.device
-    torch.empty(1, device=device)  # A group that is made from now on knows of it.
     groups = [dist.new_group(backend="nuvec"), dist.new_group(backend="gloo")]
     targets = TARGETS if device == "cpu" else DEVICE_TARGETS
 

@@ -17,7 +17,7 @@ import nuvec
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.torch.errors import left_out
-from nuvec.torch.tensors import Tensor, dtype_for, flat_on_device, read, writable
+from nuvec.torch.tensors import Tensor, dtype_for, flat_on_device, read, read_each, writable
 from nuvec.torch.work import Part
 
 _NAMES = {
@@ -36,13 +36,17 @@ _KINDS = dist.ReduceOp.RedOpType.__members__
 class Output:
     """A tensor that is filled from an array of nuvec's, once that has arrived."""
 
-    def __init__(self, tensor: Tensor, keep: bool = False) -> None:
-        self.array, self._write_back = writable(tensor, keep)
+    def __init__(self, tensor: Tensor, keep: bool = False, among: int = 1) -> None:
+        self.array, self._write_back = writable(tensor, keep, among)
 
     def fill(self, values: NDArray) -> None:
         self.array[: len(values)] = values
         if self._write_back:
             self._write_back(None)
+
+
+def _outputs(tensors: Sequence[Tensor], keep: bool = False) -> list[Output]:
+    return [Output(tensor, keep, len(tensors)) for tensor in tensors]
 
 
 # Reductions
@@ -65,7 +69,7 @@ def all_reduce_coalesced(
     if len(tensors) == 1:
         return all_reduce(group, tensors[0], op, timeout)
     _require(bool(tensors), "all_reduce_coalesced needs at least one tensor")
-    outputs = [Output(tensor, keep=True) for tensor in tensors]
+    outputs = _outputs(tensors, keep=True)
     joined = np.concatenate(_of_one_dtype([output.array for output in outputs]))
     name, then = _reduction(group, op, joined, partial(_cut, outputs))
     return group.all_reduce(joined, name, joined, timeout=timeout), then
@@ -73,10 +77,8 @@ def all_reduce_coalesced(
 
 def reduce(group: nuvec.Group, tensor: Tensor, op: Any, root: int, timeout: float) -> Part:
     array, write_back = writable(tensor, True)
-    (name, then), is_root = (
-        _reduction(group, op, array, write_back),
-        _rank(group, root) == group.rank,
-    )
+    name, then = _reduction(group, op, array, write_back)
+    is_root = _rank(group, root) == group.rank
     return group.reduce(array, name, root, array, timeout=timeout), then if is_root else None
 
 
@@ -84,7 +86,7 @@ def reduce_scatter(
     group: nuvec.Group, output: Tensor, inputs: Sequence[Tensor], op: Any, timeout: float
 ) -> Part:
     out, write_back = writable(output)
-    parts = _one_per_rank(group, [read(tensor) for tensor in inputs], out.dtype)
+    parts = _one_per_rank(group, read_each(inputs), out.dtype)
     _same_length(parts[group.rank], out)
     (name, then), counts = _reduction(group, op, out, write_back), [len(part) for part in parts]
     call = group.reduce_scatter(np.concatenate(parts), name, out, counts=counts, timeout=timeout)
@@ -96,7 +98,7 @@ def reduce_scatter_single(
 ) -> list[Part]:
     checked = []
     for output, tensor in _pairs(outputs, inputs):
-        (out, write_back), x = writable(output), read(tensor)
+        (out, write_back), x = writable(output, among=len(outputs)), read(tensor, len(inputs))
         _check_shares(group, whole=x, share=out)
         checked.append((x, out, *_reduction(group, op, out, write_back)))
     return [
@@ -148,7 +150,7 @@ def broadcast(group: nuvec.Group, tensor: Tensor, root: int, timeout: float) -> 
 def all_gather(
     group: nuvec.Group, outputs: Sequence[Tensor], tensor: Tensor, timeout: float
 ) -> Part:
-    x, targets = read(tensor), [Output(output) for output in outputs]
+    x, targets = read(tensor), _outputs(outputs)
     arrays = _one_per_rank(group, [target.array for target in targets], x.dtype)
     _same_length(x, arrays[group.rank])
     return group.all_gather_list(x, timeout=timeout), partial(_fill_each, "all_gather", targets)
@@ -159,7 +161,7 @@ def all_gather_single(
 ) -> list[Part]:
     checked = []
     for output, tensor in _pairs(outputs, inputs):
-        (out, write_back), x = writable(output), read(tensor)
+        (out, write_back), x = writable(output, among=len(outputs)), read(tensor, len(inputs))
         _check_shares(group, whole=out, share=x)
         # FSDP's input is a slice of its output. nuvec would copy the whole, not the share.
         checked.append((x.copy() if np.may_share_memory(x, out) else x, out, write_back))
@@ -175,10 +177,10 @@ def all_gather_coalesced(
     """`outputs[rank][i]` gets that rank's `inputs[i]`."""
     _require(bool(inputs), "all_gather_coalesced needs at least one tensor")
     _require(len(outputs) == group.size, f"expected {group.size} lists, not {len(outputs)}")
-    arrays, targets = _of_one_dtype([read(tensor) for tensor in inputs]), []
+    arrays, targets = _of_one_dtype(read_each(inputs)), []
     for of_rank in outputs:
         for output, x in _pairs(of_rank, arrays):
-            targets.append(Output(output))
+            targets.append(Output(output, among=group.size * len(inputs)))
             _same_length(*_of_one_dtype([x, targets[-1].array]))
     return group.all_gather(np.concatenate(arrays), timeout=timeout), partial(_cut, targets)
 
@@ -188,7 +190,7 @@ def gather(
 ) -> Part:
     x, store = read(tensor), None
     if _rank(group, root) == group.rank:
-        targets = [Output(output) for output in outputs]
+        targets = _outputs(outputs)
         _same_length(x, _one_per_rank(group, [target.array for target in targets], x.dtype)[root])
         store = partial(_fill_each, "gather", targets)
     return group.gather(x, root, timeout=timeout), store
@@ -213,7 +215,7 @@ def scatter(
 ) -> Part:
     target, parts = Output(output), None
     if _rank(group, root) == group.rank:
-        parts = _one_per_rank(group, [read(tensor) for tensor in inputs], target.array.dtype)
+        parts = _one_per_rank(group, read_each(inputs), target.array.dtype)
         _same_length(parts[root], target.array)
 
     def store(values: NDArray) -> None:
@@ -226,7 +228,7 @@ def scatter(
 def all_to_all(
     group: nuvec.Group, outputs: Sequence[Tensor], inputs: Sequence[Tensor], timeout: float
 ) -> Part:
-    targets, parts = [Output(output) for output in outputs], [read(tensor) for tensor in inputs]
+    targets, parts = _outputs(outputs), read_each(inputs)
     for arrays in (parts, [target.array for target in targets]):
         _one_per_rank(group, arrays, parts[0].dtype if parts else None)
     return group.all_to_all_list(parts, timeout=timeout), partial(_fill_each, "all_to_all", targets)

@@ -32,11 +32,15 @@ class Formed:
 def form(request: Any, carries_cuda: bool) -> Formed:
     """`request` is torch's `_DistributedBackendOptions`.
 
-    Large reductions go in pieces if any rank uses CUDA. For a job on the host, they only cost time.
+    Large reductions go in pieces if any rank has a CUDA device, which it may start to use later.
+    On the host they only cost time, and on MPS each piece would wait for the whole stream.
     """
     formed = _connect(request)
     group = formed.group
-    is_wanted = formed.options.pieces or (carries_cuda and torch.cuda.is_initialized())
+    if "pieces" in given(formed.options):
+        is_wanted = formed.options.pieces
+    else:
+        is_wanted = carries_cuda and torch.cuda.device_count() > 0
     leave_out_of_stats(group, _PIECES_TAG)
     try:
         call = group.all_max(is_wanted, tag=_PIECES_TAG, timeout=request.timeout.total_seconds())

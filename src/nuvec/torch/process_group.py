@@ -40,7 +40,11 @@ def create(request: Any) -> Any:
 
 
 def _backends_by_device() -> dict[str, str]:
-    """As in "cpu:nuvec,cuda:nccl". The request does not say, so this asks its maker."""
+    """As in "cpu:nuvec,cuda:nccl", read from the frame of torch's that is making the group.
+
+    torch keeps it nowhere else until the group is made. The request for the first device of
+    "cuda:nuvec,cpu:gloo" is just like that for "nuvec", and so is its half-made group.
+    """
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back

@@ -4,9 +4,10 @@ Calls are flat because ranks need not agree on shapes under gloo. As there, writ
 not count as a change for autograd.
 
 A tensor on a GPU is copied whole, by the thread that makes the call and by the one that ends it.
+One that is `among` several in a list has only its share of what a call may pin.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -15,6 +16,7 @@ from nuvec.arrays import devices, torch_devices
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import packed
 from nuvec.arrays.torch_tensors import dtype_of, memory_of
+from nuvec.config import thresholds
 from nuvec.torch.errors import left_out
 
 Tensor: TypeAlias = Any
@@ -23,19 +25,25 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
 
 
-def read(tensor: Tensor) -> NDArray:
+def read(tensor: Tensor, among: int = 1) -> NDArray:
     """The elements in order, to be read only."""
-    return writable(tensor, keep=True)[0]
+    return writable(tensor, True, among)[0]
 
 
-def writable(tensor: Tensor, keep: bool = False) -> tuple[NDArray, Callable[[Any], None] | None]:
+def read_each(tensors: Sequence[Tensor]) -> list[NDArray]:
+    return [read(tensor, len(tensors)) for tensor in tensors]
+
+
+def writable(
+    tensor: Tensor, keep: bool = False, among: int = 1
+) -> tuple[NDArray, Callable[[Any], None] | None]:
     """An array to write to, and if that is a copy, what to call afterwards, with any argument.
 
     With `keep`, a copy starts with the tensor's values.
     """
     tensor = _dense(tensor)
     if not tensor.is_cpu:
-        return _staged(tensor.data, keep)
+        return _staged(tensor.data, keep, among)
     if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return _alias(tensor), None
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -59,13 +67,14 @@ def dtype_for(tensor: Tensor) -> DType:
         raise left_out(f"{tensor.dtype}. View the tensor as torch.uint8") from None
 
 
-def _staged(tensor: Tensor, keep: bool) -> tuple[NDArray, Callable[[Any], None]]:
+def _staged(tensor: Tensor, keep: bool, among: int) -> tuple[NDArray, Callable[[Any], None]]:
     device, dtype = _device_of(tensor), dtype_for(tensor)
     ready, distinct = device.mark(), _distinct(tensor)
+    may_pin = among * tensor.nbytes <= thresholds.PINNED_BYTES
     if keep:
-        host = devices.downloaded(device, ready, tensor)
+        host = devices.downloaded(device, ready, tensor, may_pin)
     else:
-        host = devices.host_buffer(device, dtype, tuple(tensor.shape))
+        host = devices.host_buffer(device, dtype, tuple(tensor.shape), may_pin)
 
     def write_back(_: object) -> None:
         devices.Upload(device, ready, packed(host[distinct]), tensor[distinct]).run()

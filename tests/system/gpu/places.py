@@ -56,6 +56,7 @@ class OnStandIn(OnTorch):
     def __init__(self, device, patch):
         super().__init__(device)
         self.gpu = gpu = gpus.Gpu()
+        self.pinned_bytes = 0
         self._empty, self._class = torch.empty, _tensor_class(gpu, self.device)
         patch.setattr(torch, "empty", self._allocate)
         # Otherwise torch's collectives would treat them as plain tensors, for having a class.
@@ -68,7 +69,7 @@ class OnStandIn(OnTorch):
         for name, function in streams.items():
             patch.setattr(getattr(torch, device), name, function, raising=False)
         if device == "cuda":
-            patch.setattr(torch.cuda, "is_initialized", lambda: True)
+            patch.setattr(torch.cuda, "device_count", lambda: 1)
             patch.setattr(torch.cuda, "Event", gpus.Event)
             patch.setattr(torch.cuda, "device", contextlib.nullcontext)
 
@@ -88,7 +89,9 @@ class OnStandIn(OnTorch):
 
     def _allocate(self, *shape, device=None, pin_memory=False, **rest):
         if device != self.device:
-            return self._empty(*shape, device=device, **rest)
+            memory = self._empty(*shape, device=device, **rest)
+            self.pinned_bytes += pin_memory * memory.nbytes
+            return memory
         memory = self._empty(*shape, **rest)
         self.gpu.current.submit(memory.data.view(-1).view(torch.uint8).fill_, 0x55)
         return memory.as_subclass(self._class)

@@ -22,11 +22,11 @@ def take_device(where):
     _places[0].put(torch.ones(1))
 
 
-async def every_call(is_on_device):
-    return await asyncio.to_thread(_every_call, is_on_device)  # A rank's own thread has a loop.
+async def in_a_thread(function, *args):
+    return await asyncio.to_thread(function, *args)  # A rank's own thread has a loop.
 
 
-def _every_call(is_on_device):
+def every_call(is_on_device):
     """Each call's name, and the values that it left in its outputs."""
     rank, results = dist.get_rank(), {}
     put, get = (_places[0].put, _places[0].get) if is_on_device else (torch.clone, torch.clone)
@@ -85,6 +85,10 @@ def without_waiting_for_the_device():
     return place.gpu.uploads - before
 
 
+def hide_real_gpus():
+    torch.cuda.device_count = lambda: 0
+
+
 def sum_ones():
     dist.all_reduce(torch.ones(COUNT))
 
@@ -111,21 +115,63 @@ async def job(torch_where, start, tmp_path):
 
 
 async def test_every_call_gives_what_it_does_on_the_host(job, torch_where):
-    expected = await job.run(every_call, False)
-    mixed = await asyncio.gather(job[0].run(every_call, True), job[1].run(every_call, False))
+    expected = await job.run(in_a_thread, every_call, False)
+    mixed = await asyncio.gather(
+        job[0].run(in_a_thread, every_call, True), job[1].run(in_a_thread, every_call, False)
+    )
     await job[1].run(take_device, torch_where)
-    for results in (mixed, await job.run(every_call, True)):
+    for results in (mixed, await job.run(in_a_thread, every_call, True)):
         for ours, theirs in zip(results, expected, strict=True):
             assert [name for name in theirs if ours[name] != theirs[name]] == []
 
 
-async def test_all_reduce_returns_at_once_and_is_cut_if_a_rank_uses_cuda(start, tmp_path):
-    for where, pieces in zip(places.STAND_INS, (3, 1), strict=True):
-        job = await start(2, formed=False)
-        await job[0].run(take_device, where)
-        await job.run(ranks.init, "nuvec", f"file://{tmp_path}/{where}")
-        calls = job[0].run(without_waiting_for_the_device), job[1].run(sum_ones)
-        assert (await asyncio.gather(*calls))[0] == pieces
+@pytest.mark.parametrize(
+    ("kind", "variables", "pieces"),
+    [("cuda", {}, 3), ("cuda", {"pieces": 0}, 1), ("mps", {"pieces": 1}, 3), ("mps", {}, 1)],
+    ids=str,
+)
+async def test_all_reduce_returns_at_once_and_is_cut_if_a_rank_has_cuda_or_asks(
+    kind, variables, pieces, start, tmp_path
+):
+    job = await start(2, formed=False, **variables)
+    await job.run(hide_real_gpus)
+    await job[0].run(take_device, f"stand-in-{kind}")
+    await job.run(ranks.init, "nuvec", f"file://{tmp_path}/store")
+    calls = job[0].run(without_waiting_for_the_device), job[1].run(sum_ones)
+    assert (await asyncio.gather(*calls))[0] == pieces
+
+
+def pinned_by_lists():
+    """The bytes that each call pins. It has lists of tensors that are each within the limit."""
+    place, thresholds.PINNED_BYTES, pinned = _places[0], 4000, {}
+
+    def several(count=2, length=1000):
+        return [place.put(torch.ones(length)) for _ in range(count)]
+
+    def coalesced(call, outputs, inputs):
+        with dist._coalescing_manager():
+            for pair in zip(outputs, inputs, strict=True):
+                call(*pair)
+
+    for name, (call, *arguments) in {
+        "small": (dist.all_to_all, several(2, 500), several(2, 500)),
+        "all_to_all": (dist.all_to_all, several(), several()),
+        "all_gather": (dist.all_gather, several(), torch.ones(1000)),
+        "reduce_scatter": (dist.reduce_scatter, torch.ones(1000), several()),
+        "all_reduce": (dist.all_reduce_coalesced, several(3)),
+        "gathers": (coalesced, dist.all_gather_single, several(3), several(3, 500)),
+        "scatters": (coalesced, dist.reduce_scatter_single, several(3, 500), several(3)),
+    }.items():
+        place.pinned_bytes = 0
+        call(*arguments)
+        pinned[name] = place.pinned_bytes
+    return {name: size for name, size in pinned.items() if size}
+
+
+async def test_a_list_is_pinned_only_if_all_of_it_is_within_the_limit(start):
+    job = await start(2)
+    await job.run(take_device, "stand-in-cuda")
+    assert await job.run(in_a_thread, pinned_by_lists) == [{"small": 8000}] * 2
 
 
 async def test_ddp_gives_the_hosts_weights(start, request):

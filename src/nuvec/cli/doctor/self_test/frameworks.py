@@ -19,7 +19,8 @@ def check_torch(folder: Path, device: str) -> str:
     torch = _imported("torch")
     if not getattr(torch, device).is_available():
         raise DoesNotApplyError(f"PyTorch {torch.__version__} finds no {device.upper()} device")
-    group, dist = nuvec.wait(nuvec.init_backend(strict=True)), torch.distributed
+    options, dist = nuvec.Options(pieces=True), torch.distributed  # The other calls copy whole.
+    group = nuvec.wait(nuvec.init_backend(strict=True, options=options))
     importlib.import_module("nuvec_torch").register()
     store = dist.FileStore(str(folder / "store"), group.size)  # A TCP store would be open to all.
     dist.init_process_group("nuvec", store=store, rank=group.rank, world_size=group.size)
