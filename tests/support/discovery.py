@@ -93,7 +93,7 @@ class Cluster:
             (home / ".config/nuvec/key").write_text(key)
             (home / ".config/nuvec/key").chmod(0o600)
         variables = {k: v for k, v in os.environ.items() if not k.startswith(("NUVEC_", "MLX_"))}
-        variables |= {"HOME": str(home), "PYTHONUNBUFFERED": "1"}
+        variables |= {"HOME": str(home), "TMPDIR": str(home), "PYTHONUNBUFFERED": "1"}
         for name, value in settings.items():
             variables[name if name.isupper() else f"NUVEC_DISTRIBUTED_{name.upper()}"] = str(value)
         named = ["unshare", "-u", "sh", "-c", f'hostname mini{machine} && exec "$@"', "sh"]

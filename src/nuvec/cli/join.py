@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from nuvec.cli import machines
 from nuvec.cli.awake import kept_awake
+from nuvec.cli.running_jobs import announced
 from nuvec.cli.serve import add_cache, require_packages
 from nuvec.config.environment import RANK, DiscoverySetup
 from nuvec.errors import NuvecError
@@ -46,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
         machines.set_variables(seeker.size, None)
         rank = Rank(Settings("", "auto", None, False, None), args.cache)
         # The loop is not closed, since that would wait for a model that may still be loading.
-        uvloop.new_event_loop().run_until_complete(_work(rank, seeker))
+        with announced(["nuvec", "join"], os.environ):
+            uvloop.new_event_loop().run_until_complete(_work(rank, seeker))
     if rank.is_stopping:
         return 0
     # Only a new process gives all of the model's memory back.

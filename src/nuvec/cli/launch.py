@@ -65,16 +65,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     command = _command(args.module, args.words)
     with contextlib.ExitStack() as stack:
-        if args.machines:
-            first, environments = _one_machine(args.machines, args.job)
+        if (size := args.machines or args.ranks) > 1 and args.machines:
+            first, environments = _one_machine(size, args.job)
         else:
             store = Address(LOOPBACK, *stack.enter_context(reserved_ports(1)))
-            first, ring = 0, stack.enter_context(ring_environments(args.ranks))
-            stack.enter_context(announced(command, ring[0]))
+            first, ring = 0, stack.enter_context(ring_environments(size))
             environments = [
-                each | _for_torch(rank, args.ranks, store, is_alone=False)
+                each | _for_torch(rank, size, store, is_alone=False)
                 for rank, each in enumerate(ring)
             ]
+        stack.enter_context(announced(command, environments[0]))
         return run_ranks(
             command,
             environments,

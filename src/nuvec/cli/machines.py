@@ -52,7 +52,7 @@ def server_options() -> Options:
 def wait(setup: DiscoverySetup, options: Options, *, launches: bool = False) -> "Seeker":
     """Until this process has a rank, saying whom it finds. A size of 0 follows any server."""
     from nuvec.forming import healing
-    from nuvec.forming.discovery.seeker import Seeker
+    from nuvec.forming.discovery.seeker import Seeker, check
     from nuvec.net import service
 
     async def take_rank() -> Seeker:
@@ -67,6 +67,7 @@ def wait(setup: DiscoverySetup, options: Options, *, launches: bool = False) -> 
         return seeker
 
     check_complete(options)
+    check(options)
     healing.check_min_size(options, setup.size or MAX_DISCOVER)
     logger, handler = logging.getLogger("nuvec.discovery"), logging.StreamHandler()
     logger.addHandler(handler)

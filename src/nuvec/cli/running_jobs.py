@@ -1,4 +1,4 @@
-"""How `nuvec status` finds the jobs that `nuvec launch` has started on this machine.
+"""How `nuvec status` finds the jobs that `nuvec launch`, `serve` and `join` run on this machine.
 
 A launcher keeps its job's addresses and key in a temporary file that only its user can read. It
 holds a lock on the file, so one that a killed launcher has left behind is known for that.
@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from nuvec.config import environment, hostfile, keys
+from nuvec.config.options import JOB
 
 _PREFIX = "nuvec-job-"
 
@@ -23,8 +24,9 @@ _PREFIX = "nuvec-job-"
 class Job(msgspec.Struct, frozen=True):
     pid: int  # the launcher's
     command: str
-    addresses: list[str]
-    key: str | None  # `None` on MLX's wire
+    addresses: list[str]  # none under discovery
+    key: str | None  # `None` on MLX's wire, and under discovery, where it is the user's own
+    name: str | None = None  # under discovery
 
     def __repr__(self) -> str:
         return f"<Job {self.pid}>"
@@ -33,9 +35,12 @@ class Job(msgspec.Struct, frozen=True):
 @contextlib.contextmanager
 def announced(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[None]:
     """Let `find` give the job of a rank with these variables, until the block ends."""
-    addresses = [each for host in hostfile.load(variables[environment.HOSTFILE]) for each in host]
     shown = shlex.join(command).encode(errors="replace").decode()
-    job = Job(os.getpid(), shown, addresses, variables.get(keys.KEY))
+    if hosts := variables.get(environment.HOSTFILE):
+        addresses = [each for host in hostfile.load(hosts) for each in host]
+        job = Job(os.getpid(), shown, addresses, variables.get(keys.KEY))
+    else:
+        job = Job(os.getpid(), shown, [], None, variables.get(JOB))
     descriptor, path = tempfile.mkstemp(prefix=_PREFIX)
     with open(descriptor, "wb") as file:
         try:

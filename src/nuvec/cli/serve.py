@@ -93,6 +93,7 @@ def run(args: argparse.Namespace) -> int:
 
         if isinstance(setup, environment.DiscoverySetup) and size > 1:
             found = machines.wait(setup, machines.server_options())
+            stack.enter_context(announced(["nuvec", "serve", args.model], os.environ))
             if found.rank == 0 and not listener:
                 listener = stack.enter_context(_listen(args, key))
         settings = Settings(args.model, args.split, args.weights, args.float32, args.cache_tokens)

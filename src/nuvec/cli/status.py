@@ -22,6 +22,7 @@ from nuvec.config.options import DISCOVER, JOB
 from nuvec.config.textfile import located
 
 _CALLS_SHOWN = 8
+_DISCOVERED = [Address("127.0.0.1", port) for port in DATA_PORTS]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +67,8 @@ def _target(args: argparse.Namespace) -> tuple[list[Address], Options, list[Addr
     chosen = [job for job in jobs if args.job in (None, job.pid)]
     if len(chosen) == 1:
         (job,) = chosen
+        if not job.addresses:
+            return _DISCOVERED, dataclasses.replace(Options.from_env(), job=job.name), []
         options = Options(key=job.key) if job.key else Options(wire="mlx")
         return list(map(Address.parse, job.addresses)), options, []
     if not jobs:
@@ -73,7 +76,7 @@ def _target(args: argparse.Namespace) -> tuple[list[Address], Options, list[Addr
             "`nuvec launch` is running no job of this user here. For any other job, set its "
             f"{environment.HOSTFILE}, {environment.RENDEZVOUS} or "
             f"{environment.JACCL_COORDINATOR[0]}, and its key. For a rank here that was found by "
-            f"discovery, set {DISCOVER} or {JOB}, which is `serve` for a server."
+            f"discovery, set {DISCOVER} or {JOB}."
         )
     problem = f"no launcher has the id {args.job}" if args.job else "several jobs are running"
     choices = (f"  --job {job.pid}  {textwrap.shorten(job.command, 100)}" for job in jobs)
@@ -91,7 +94,7 @@ def _described() -> tuple[list[Address], list[Address]]:
             with located(name):
                 met_at.append(Address.parse(os.environ[name]))
     if variables.first_set(DISCOVER, JOB) and not (addresses or met_at):
-        addresses = [Address("127.0.0.1", port) for port in DATA_PORTS]
+        addresses = _DISCOVERED
     return [each for each in addresses if each.port], [each for each in met_at if each.port]
 
 

@@ -33,7 +33,7 @@ def test_pair_join_and_serve_give_a_token_and_join_serves_the_next(machines, clu
     code = re.search(r"nuvec pair (\S+)", offer.expect("  nuvec pair "))[1]
     assert (cluster.nuvec(1, "pair", code, **bare).wait(), offer.wait()) == (0, 0)
     worker = cluster.nuvec(1, "join", **bare)
-    for end in (signal.SIGKILL, signal.SIGTERM):
+    for machine, end in enumerate([signal.SIGKILL, signal.SIGTERM]):
         worker.expect("Waiting for `nuvec serve")
         server = cluster.nuvec(0, "serve", model, "--machines", 2, "--split", "layers", **bare)
         server.expect("Found mini1 (10.0.0.2)")
@@ -41,6 +41,7 @@ def test_pair_join_and_serve_give_a_token_and_join_serves_the_next(machines, clu
         server.expect("Serving at")
         answer = json.loads(cluster.run(0, "-c", ASK, **bare).expect("{"))
         assert answer["usage"]["completion_tokens"] > 0
+        cluster.nuvec(machine, "status", **bare).expect("All 2 ranks are well")
         server.process.send_signal(end)
     assert server.wait() == 0
     worker.expect("Waiting for `nuvec serve")
