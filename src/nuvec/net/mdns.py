@@ -7,6 +7,7 @@ this process dial a third machine.
 """
 
 import contextlib
+import errno
 import logging
 import secrets
 import socket
@@ -49,6 +50,7 @@ async def run(
     port: int = 0,
     fields: Mapping[str, str] | None = None,
     on_interfaces: Callable[[tuple[Interface, ...]], None] = lambda present: None,
+    on_problem: Callable[[str], None] = lambda sentence: None,
 ) -> NoReturn:
     """Until cancelled, on every interface, as those come and go. With no `port` it only listens.
 
@@ -70,7 +72,7 @@ async def run(
                     server=f"{name}.local.",
                     addresses=[ip.packed for each in present for ip in each.ips][:8],
                 )
-                tasks.start_soon(_serve, version, present, info, on_heard)
+                tasks.start_soon(_serve, version, present, info, on_heard, on_problem)
             while interfaces.own() == present:
                 await anyio.sleep(_LOOK_SECONDS)
             tasks.cancel_scope.cancel()
@@ -107,6 +109,7 @@ async def _serve(
     present: tuple[Interface, ...],
     info: zeroconf.ServiceInfo,
     on_heard: OnHeard,
+    on_problem: Callable[[str], None],
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -119,6 +122,8 @@ async def _serve(
             responder = AsyncZeroconf(chosen, ip_version=version)
         except (OSError, RuntimeError) as error:  # There is no IPv6, or an interface has just gone.
             logger.info("multicast DNS (%s) is off: %s", version.name, error)
+            if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+                on_problem("Another program here keeps UDP port 5353 to itself.")
             return
         stack.push_async_callback(_close, responder)
         with anyio.CancelScope(shield=True):  # Closing it before it has started leaks its sockets.

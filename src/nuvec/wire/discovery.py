@@ -67,6 +67,11 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     roster: tuple[Seat | None, ...] = ()  # by rank, once it has one
 
     @property
+    def only_looks(self) -> bool:
+        """As the doctor does. A worker that waits for a server has no size either, but it heals."""
+        return not (self.size or self.heals)
+
+    @property
     def rank(self) -> int | None:
         own = Seat(self.instance, self.machine)
         return self.roster.index(own) if own in self.roster else None

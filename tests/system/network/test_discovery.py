@@ -2,8 +2,12 @@
 
 import json
 import signal
+import time
+from pathlib import Path
 
 import pytest
+
+from tests.support.discovery import RANK
 
 
 def formed(ranks):
@@ -40,6 +44,18 @@ def test_a_cable_between_two_of_three_is_a_second_wire(machines, cluster):
             assert wires == ["up"] * (2 if {each["rank"], int(peer)} == cabled else 1)
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_doctor_times_each_wire_that_was_found_alone(machines, cluster, size):
+    machines.switch(size)
+    machines.join(0, 1)
+    words = ("doctor", "--connect", "--json")
+    doctors = [cluster.nuvec(machine, *words, discover=size) for machine in range(size)]
+    for report in [json.loads(each.expect("{")) for each in doctors]:
+        assert not report["problems"]
+        vias = [link["via"] for link in report["links"] if link["ranks"] == [0, 1]]
+        assert vias == ["10.0.0.2:32308", "[fe80::2%to1]:32308"]
+
+
 def test_the_ring_follows_the_fastest_links(machines, cluster):
     for _ in range(4):
         machines.add()
@@ -74,6 +90,37 @@ def test_doctor_finds_a_server_and_one_with_another_key(machines, cluster):
     assert sum("Found mini0" in each for each in found) == 2 and other.output == []
     assert ["has another key" in each for each in found if "mini1" in each] == [True]
     assert not [each for each in found if "mini2" in each]
+
+
+JOIN = """
+import nuvec
+from nuvec.cli import machines
+try:
+    machines.wait(machines.DiscoverySetup(0), machines.server_options())
+except nuvec.ConfigError as error:
+    print("refused:", error)
+"""
+
+
+def test_a_waiting_worker_uses_no_cpu_and_the_doctor_sees_it_unnoticed(machines, cluster):
+    def cpu_seconds():
+        threads = Path(f"/proc/{worker.process.pid}/task").glob("*/schedstat")
+        return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
+
+    machines.switch(2)
+    (worker := cluster.run(0, "-c", JOIN)).expect("Waiting for `nuvec serve")
+    found = json.loads(cluster.nuvec(1, "doctor", "--discover", "--json").expect("{"))["found"]
+    assert len(found) == 1 and found[0].startswith("Found mini0 (10.0.0.1), which waits in `nuvec")
+    assert len(worker.output) == 1
+    before = cpu_seconds()
+    time.sleep(2)
+    assert cpu_seconds() - before < 0.05
+
+
+def test_a_worker_too_many_is_told_so(machines, cluster):
+    machines.switch(3)
+    formed([cluster.rank(rank, 2, job="serve", min_size=1, MLX_RANK=rank) for rank in (0, 1)])
+    cluster.run(2, "-c", JOIN).expect("refused: this process is one too many")
 
 
 def test_a_machine_takes_its_old_place_at_a_new_address(machines, cluster):
@@ -159,6 +206,7 @@ def test_jobs_never_mix_and_a_timeout_says_who_was_found(machines, cluster):
         assert "Found mini0 (10.0.0.1)" in text
         assert "has another key" in text.partition("mini2 (")[2].partition("--force")[0]
         assert "has the job name 'b'" in text
+        assert "10.0.0.3 called" not in text and "127.0.0.1 has" not in text
     assert ranks[0].output == stranger.output == []
 
 
@@ -208,6 +256,32 @@ def test_launchers_wait_for_each_other_and_give_torch_its_variables(machines, cl
     launched[1].expect("[rank 1] is 1 1 3 10.0.0.1 3")
     plain.expect("is 2 None None None 3")
     assert [each.wait() for each in (*launched, plain)] == [0, 0, 0]
+
+
+def test_status_and_doctor_find_a_launched_job_with_no_variables(machines, cluster, tmp_path):
+    machines.switch(2)
+    (script := tmp_path / "rank.py").write_text(RANK.replace("add_reader(0, ended.set)", "time()"))
+    launched = [cluster.nuvec(m, "launch", "--machines=2", "--job=a", script) for m in (0, 1)]
+    for each in launched:
+        each.expect('"sum": 3')
+    doctor = cluster.nuvec(1, "doctor", "--discover", "--json", job="a")
+    cluster.nuvec(1, "status").expect("All 2 ranks are well")
+    assert sorted(json.loads(doctor.expect("{"))["found"]) == [
+        f"Found mini{rank} (10.0.0.{rank + 1}), which is rank {rank} of 2." for rank in (0, 1)
+    ]
+
+
+def test_one_machine_needs_no_key_and_waits_for_nobody(machines, cluster):
+    machines.add()
+    alone = cluster.nuvec(0, "launch", "--machines=1", "--", "printenv", "WORLD_SIZE", key=None)
+    assert (alone.wait(), alone.output) == (0, ["[rank 0] 1\n"])
+
+
+def test_a_program_that_keeps_multicast_to_itself_is_named_as_the_cause(machines, cluster):
+    machines.switch(1)
+    holding = "import socket; s = socket.socket(type=socket.SOCK_DGRAM); s.bind(('', 5353));"
+    cluster.run(0, "-c", f"{holding} input('bound\\n')").expect("bound")
+    assert "keeps UDP port 5353" in cluster.rank(0, 2, form_timeout=1).report()["error"]
 
 
 def test_with_no_key_nothing_is_announced(machines, cluster):

@@ -14,10 +14,11 @@ import numpy as np
 from nuvec import Group
 from nuvec.api.forming import form
 from nuvec.api.internal import address_of, unanswered_wires
+from nuvec.cli.doctor.discovery_checks import found_ring
 from nuvec.cli.doctor.local_checks import Job, cables_in_use
 from nuvec.cli.doctor.report import Link, Report, mark_outliers
 from nuvec.config.addresses import Address
-from nuvec.config.environment import JacclSetup, RingSetup, Setup
+from nuvec.config.environment import DiscoverySetup, JacclSetup, RingSetup, Setup
 from nuvec.config.options import Options
 from nuvec.errors import ConfigError, NuvecError
 
@@ -39,6 +40,9 @@ async def run(report: Report, job: Job) -> None:
     try:
         if isinstance(setup, RingSetup) and setup.size > 1:
             await _try_ring(report, setup, options)
+        elif isinstance(setup, DiscoverySetup) and setup.size > 1:
+            async with found_ring(setup, options) as ring:
+                await _try_ring(report, ring, options)
         elif isinstance(setup, JacclSetup) and _most_cables(setup) > 1:
             # Forming tests every cable, and its error names those that fail.
             await _try_group(report, setup, options, timed=False)

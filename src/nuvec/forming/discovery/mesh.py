@@ -6,6 +6,7 @@ A process is alive for as long as some chain of links leads to it.
 
 import asyncio
 import dataclasses
+import functools
 import hashlib
 import socket
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from nuvec.config.options import MAX_DISCOVER, Options
 from nuvec.errors import AuthenticationError, NuvecError
 from nuvec.forming.condition import Condition
 from nuvec.forming.discovery import wires
-from nuvec.forming.discovery.leads import OTHER_JOBS, Leads, Notes
+from nuvec.forming.discovery.leads import CALLERS, OTHER_JOBS, Leads, Notes
 from nuvec.forming.discovery.link import DiscoveryLink
 from nuvec.forming.forming import new_terms
 from nuvec.net import mdns
@@ -29,7 +30,7 @@ from nuvec.net.listener import Handlers, Listener
 from nuvec.net.mdns import Announcement
 from nuvec.net.pending import PendingLink
 from nuvec.wire import handshake
-from nuvec.wire.discovery import Profile, Reach
+from nuvec.wire.discovery import Interface, Profile, Reach
 from nuvec.wire.handshake import ID_BYTES, Purpose, Verdict
 
 SERVICE = "nuvec"
@@ -51,7 +52,7 @@ class _QuietListener(Listener):
     def _refuse(self, kind: type[Exception], source: Address, reason: str) -> None:
         if kind is handshake.Unproven:
             sentence = f"A process at {source.host} called with another key or job name."
-            self.notes.add("callers", source.host, sentence)
+            self.notes.add(CALLERS, source.host, sentence)
 
 
 class Mesh:
@@ -102,13 +103,19 @@ class Mesh:
                     "name": self.own.name,
                     "job": self._options.job or "",
                 }
-                await mdns.run(
-                    SERVICE,
-                    lambda heard: leads.add(heard) if self._is_wanted(heard) else None,
-                    self.own.port,
-                    fields,
-                    lambda present: self.update(interfaces=present),
-                )
+
+                def on_heard(heard: Announcement) -> None:
+                    self.notes.know(heard.address.host)
+                    if self._is_wanted(heard):
+                        leads.add(heard)
+
+                def on_interfaces(present: tuple[Interface, ...]) -> None:
+                    leads.subnets = [ip.network for each in present for ip in each.ips]
+                    self.update(interfaces=present)
+
+                port = 0 if self.own.only_looks else self.own.port
+                on_problem = functools.partial(self.notes.add, "multicast", "")
+                await mdns.run(SERVICE, on_heard, port, fields, on_interfaces, on_problem)
 
     def close(self) -> None:
         self._scope.cancel()
@@ -166,6 +173,7 @@ class Mesh:
             dialler = Dialler(self._terms, self._options, 0)
             if pending := await dialler.dial([address], seconds):
                 self._met_at[address] = pending.peer.instance.hex()
+                self.notes.know(address.host)
                 return self._take(pending, address)
         return None
 

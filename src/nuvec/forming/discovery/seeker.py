@@ -151,19 +151,23 @@ class Seeker:
 
     async def follow_rank_0(self) -> None:
         """Take a rank in the job of whichever process claims rank 0, however large that is."""
+
+        async def give_up_with_it(scope: anyio.CancelScope) -> None:
+            await self.rank_0_gone()
+            scope.cancel()
+
         while not self.has_rank:
             while not (sizes := self._sizes_of_rank_0()):
+                self._mesh.update(size=0)
                 await self._changed()
             self._mesh.update(size=min(sizes))
-            async with anyio.create_task_group() as tasks:
-
-                async def give_up_with_it() -> None:
-                    await self.rank_0_gone()
+            try:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(give_up_with_it, tasks.cancel_scope)
+                    await self.take_rank()
                     tasks.cancel_scope.cancel()
-
-                tasks.start_soon(give_up_with_it)
-                await self.take_rank()
-                tasks.cancel_scope.cancel()
+            except ExceptionGroup as group:
+                raise service.first_cause(group) from None
 
     async def rank_0_gone(self) -> None:
         while self.size in self._sizes_of_rank_0():
@@ -181,7 +185,7 @@ class Seeker:
         """A sentence on each that was heard, but is not of this job or of those `beside` it."""
         seekers = (self, *beside)
         known = {met.hex() for each in seekers for met in (*each._logged, *each._mesh.live)}
-        return Notes.lines((each._mesh.notes for each in seekers), but=known)
+        return Notes.lines([each._mesh.notes for each in seekers], but=known)
 
     async def _run(self) -> None:
         try:
@@ -208,8 +212,15 @@ class Seeker:
         return Seating(self._mesh.own, self._mesh.live.values())
 
     def _others(self) -> list[Profile]:
-        own = self._mesh.own
-        return [each for each in self._mesh.live.values() if each is not own and each.size]
+        """A launcher and the process that it has started count as one."""
+        own, live = self._mesh.own, self._mesh.live.values()
+        started = {(each.machine, each.claim) for each in live if not each.is_launcher}
+        return [
+            each
+            for each in live
+            if not (each is own or each.only_looks)
+            and not (each.is_launcher and each.roster and (each.machine, each.rank) in started)
+        ]
 
     def _sizes_of_rank_0(self) -> list[int]:
         return [each.size for each in self._others() if each.claim == 0 and not each.is_ending]
@@ -220,7 +231,7 @@ class Seeker:
             if each.is_ending and each.size == own.size:
                 self.on_job_end()
             elif each.instance not in self._logged and not each.is_ending:
-                is_probed = each.instance in own.tried or (each.size != own.size != 0)
+                is_probed = each.instance in own.tried or 0 != each.size != own.size != 0
                 if is_probed:
                     self._logged.add(each.instance)
                     logger.info("%s", self._describe(each))
@@ -235,6 +246,10 @@ class Seeker:
 
     def _describe(self, far: Profile) -> str:
         own, found = self._mesh.own, f"Found {self._name(far)}"
+        if not far.size:
+            return f"{found}, which waits in `nuvec join`."
+        if far.roster and not own.size:
+            return f"{found}, which is rank {far.rank} of {far.size}."
         if far.size != own.size:
             but = f", and this one for {own.size}" if own.size else ""
             return f"{found}, which looks for a job of {far.size}{but}."
@@ -301,9 +316,8 @@ def check(options: Options) -> None:
 def _machine() -> bytes:
     """The same after a restart. Machines may share a name or a home, so it comes from both."""
     mark = ""
-    with contextlib.suppress(
-        OSError, RuntimeError, ValueError
-    ):  # There may be no home to write to.
+    # There may be no home to write to.
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
         path = Path(keys.USER_FILE).expanduser().with_name("machine")
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with path.open("a+") as file:
