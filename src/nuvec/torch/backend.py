@@ -55,6 +55,7 @@ class Backend(c10d.Backend if IS_REAL else _PythonBackend):  # type: ignore[misc
         self._formed, self._group = formed, formed.group
         self._timeout = timeout.total_seconds()
         self._progress = Progress()
+        self._collectives = 0
         allow_overlap(self._group)
         _open[self] = None
 
@@ -213,6 +214,10 @@ class Backend(c10d.Backend if IS_REAL else _PythonBackend):  # type: ignore[misc
     def getBackendName(self) -> str:
         return "nuvec"
 
+    def _get_sequence_number_for_group(self) -> int:
+        """`TORCH_DISTRIBUTED_DEBUG=DETAIL` compares it among the ranks of a shared group."""
+        return self._collectives
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
 
@@ -244,6 +249,7 @@ class Backend(c10d.Backend if IS_REAL else _PythonBackend):  # type: ignore[misc
         return self._timeout if timeout == _UNSET else timeout.total_seconds()
 
     def _work(self, parts: list[Part], outputs: Tensors, opts: Any) -> Finished:
+        self._collectives += 1
         if opts.asyncOp and parts:
             return self._in_flight("collective", parts, outputs)
         work.run(parts)

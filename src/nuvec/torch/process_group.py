@@ -27,6 +27,7 @@ def create(request: Any) -> Any:
     if others and IS_REAL and named.get("mps") != "nuvec":
         group = request.process_group  # torch asks once for each of nuvec's devices.
         made = [group._get_backend(device) for device in group._device_types]
+        made = [getattr(each, "wrapped_pg", each) for each in made]  # in debug mode
         found = next((each for each in made if isinstance(each, Backend)), None)
         return found or _form(request, carries_cuda=named.get("cuda") == "nuvec")
     if others:

@@ -173,7 +173,20 @@ def cases_in_a_shared_group():
     return {n: repr(r) for n, r in calls.run({n: calls.CASES[n] for n in names}).items()}
 
 
+def in_debug_mode(method):
+    from nuvec.torch.backend import _open
+
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    ranks.init("cpu:nuvec,xpu:gloo,cuda:nuvec", method)
+    assert (len(_open), ranks.sum_ranks()) == (1, 1)
+    with pytest.raises(RuntimeError, match=r"Detected mismatch.*SequenceNumber=1"):
+        ranks.sum_ranks(1 + dist.get_rank())
+
+
 if ranks.HAS_BACKENDS:
+
+    async def test_torchs_debug_mode_checks_a_shared_group(start, tmp_path):
+        await (await start(2, formed=False)).run(in_debug_mode, f"file://{tmp_path}/s")
 
     async def test_c10ds_operators_reach_it(start):
         results = await (await start(2)).run(through_c10ds_operators)
