@@ -118,6 +118,17 @@ async def test_a_dead_wire_is_named_and_the_others_are_still_timed(ring, ports):
         assert [link["state"] for link in report["links"]] == ["down", *["up"] * 4]
 
 
+async def test_a_pair_with_cables_out_tries_no_group_on_those(ring, ports):
+    hosts = ports.hosts(2, 3)
+    dead = [[ports.address(), host[1], ports.address()] for host in hosts]
+    files = [hosts[0], dead[1]], [dead[0], hosts[1]]
+    for report in await connect(ring(*files), NUVEC_DISTRIBUTED_SHARED_MEMORY="0"):
+        assert [problem.partition(" from")[0] for problem in report["problems"]] == [
+            f"on wire {wire}, rank {rank} has no answer" for wire in (0, 2) for rank in (1, 0)
+        ]
+        assert [link["number"] for link in report["links"] if link["state"] == "up"] == [1]
+
+
 async def test_a_pair_with_different_numbers_of_addresses_has_each_timed(ring, ports):
     hosts = ports.hosts(2, 2)
     hosts[1].pop()

@@ -248,7 +248,7 @@ def unanswered_wires(group: Group, rank: int) -> set[int]:
     """The places of those of a rank's addresses that this rank has dialled with no answer yet."""
     mender = session_of(group).engine.menders.get(members_of(group)[rank])
     wires = mender.wires if mender else ()
-    return {wire.number for wire in wires if wire.is_dialled and not wire.connections}
+    return {wire.route.number for wire in wires if wire.route and not wire.connections}
 
 
 def injector_of(group: Group) -> Injector:

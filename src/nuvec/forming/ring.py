@@ -292,8 +292,9 @@ def _merge(to_zero: PendingLink, to_one: PendingLink, same_path: set[int]) -> Li
         if wire.connections:
             wire.connections.close()
         for twin in link.mender.wires:  # Rank 0 can now tell at once that rank 1 has ended.
-            if to_zero.paths.get(twin.number) == to_one.paths.get(wire.number):
-                twin.route = twin.route or wire.route
+            if not twin.route and to_zero.paths.get(twin.number) == to_one.paths.get(wire.number):
+                twin.route = wire.route
+                break
     link.mender.wires = [*link.mender.wires, *kept]
     added = [wire.connections for wire in kept if wire.connections]
     return dataclasses.replace(

@@ -231,19 +231,19 @@ class WireRoute(Dialler):
         """`terms` are those that formed the link, and `instance` is the peer's."""
         terms = dataclasses.replace(terms, purpose=Purpose.RESUME, job=NO_JOB, shared_memory=False)
         super().__init__(terms, options, terms.target)
-        self._instance, self._addresses, self._wire = instance, addresses, wire
+        self._instance, self._addresses, self.number = instance, addresses, wire
 
     async def resume(self, on_connect: Callable[[], None]) -> Connections | None:
         self.was_refused, self._on_connect = False, on_connect
         with contextlib.suppress(NuvecError, JobEnded):  # Some other process has the port by now.
-            if pending := await self._dial(self._addresses, [self._wire], _RESUME_TIMEOUT):
-                return pending.connections(self._wire)
+            if pending := await self._dial(self._addresses, [self.number], _RESUME_TIMEOUT):
+                return pending.connections(self.number)
         return None
 
     async def knock(self, on_connect: Callable[[], None]) -> None:
         self.was_refused = False
         try:
-            address = self._addresses[self._wire]
+            address = self._addresses[self.number]
             stream = await sockets.connect(address, self._options, _RESUME_TIMEOUT)
             with contextlib.closing(stream), anyio.move_on_after(_KNOCK_SECONDS):
                 on_connect()
