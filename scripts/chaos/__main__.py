@@ -50,8 +50,10 @@ async def _run(arguments: argparse.Namespace) -> Tally:
 
     with contextlib.closing(Nursery("scripts.chaos.healing", "cryptography.x509")) as nursery:
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(arguments.jobs):
-                tasks.create_task(take_jobs(nursery))
+            watching = tasks.create_task(tally.watch_relays())
+            takers = [tasks.create_task(take_jobs(nursery)) for _ in range(arguments.jobs)]
+            await asyncio.wait(takers)
+            watching.cancel()
     return tally
 
 

@@ -61,7 +61,8 @@ async def run_job(
                 notes = "".join(getattr(error, "__notes__", ()))
                 tally.add_problem(problem, f"{here}: {type(error).__name__}: {error}\n{notes}")
                 return
-            _judge(round_, size, struck_at, reports, tally, here)
+            if not _judge(round_, size, struck_at, reports, tally, here):
+                return  # The ranks may be in different rounds by now.
             if output := "".join(process.output for process in job):
                 tally.add_problem("crash", f"{here}: a rank printed\n{output}")
                 return
@@ -147,15 +148,19 @@ def _judge(
     reports: dict[int, Report],
     tally: Tally,
     here: str,
-) -> None:
-    slowest = 0.0
+) -> bool:
+    """Returns whether the group lasted until the fault."""
+    slowest, lasted = 0.0, True
     for rank, report in reports.items():
         tally.checked += report.checked
         tally.cancelled += report.cancelled
         for wrong in report.wrong:
             tally.add_problem("wrong result", f"{here}: rank {rank}: {wrong}")
         if (report.raised_at or report.ended_at) < struck_at:
-            tally.add_problem("false alarm", f"{here}: rank {rank}: {report.raised!r}")
+            lasted = False
+            error = report.raised or report.verdict
+            tally.add_problem("false alarm", f"{here}: rank {rank}: {error!r}")
+            continue
         for error, part in (report.verdict, None), (report.raised, report.part):
             if error and not _is_fair(error, part, round_, rank, size):
                 tally.add_problem("wrong blame", f"{here}: rank {rank}: {error!r}")
@@ -163,6 +168,7 @@ def _judge(
         if round_.detour or rank != round_.rank:
             slowest = max(slowest, report.ended_at - struck_at)
     tally.add_fault(round_.kind, slowest, here)
+    return lasted
 
 
 def _is_fair(

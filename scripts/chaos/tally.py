@@ -1,7 +1,9 @@
 """The counts of a chaos run."""
 
+import asyncio
 import statistics
 import sys
+import time
 from collections import Counter, defaultdict
 
 _PROBLEMS = ("hang", "wrong result", "wrong blame", "false alarm", "late", "crash")
@@ -19,6 +21,7 @@ class Tally:
         # With `min_size`, from the last survivor's `init_backend` until all have summed.
         self._bounds |= {"shrink": 1, "shrink by two": timeout + 1}
         self._returns: list[float] = []
+        self._longest_pause = 0.0
         self._seconds: dict[str, list[float]] = defaultdict(list)
 
     @property
@@ -41,11 +44,19 @@ class Tally:
         self.problems[kind] += 1
         print(f"{kind.upper()} in {detail}", file=sys.stderr, flush=True)
 
+    async def watch_relays(self) -> None:
+        """They run on this loop, so whenever it is held up, their wires really are silent."""
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(0.01)
+            self._longest_pause = max(self._longest_pause, time.monotonic() - before)
+
     def summary(self) -> str:
         lines = [
             f"{self.faults:,} faults, {self.checked:,} results checked, "
             f"{self.cancelled:,} calls cancelled",
             ", ".join(f"{kind}: {self.problems[kind]}" for kind in _PROBLEMS),
+            f"the relays' longest pause: {self._longest_pause:.2f} s",
             "",
             "| fault | count | median | 99% | longest | bound | over it |",
             "|---|---|---|---|---|---|---|",

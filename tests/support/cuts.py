@@ -40,13 +40,18 @@ class Detour:
         await self.aclose()
 
     async def aclose(self):
+        # asyncio takes three turns to set up a connection, and leaks it if its server has closed.
+        for server in self._servers:
+            for sock in server.sockets:
+                asyncio.get_running_loop().remove_reader(sock.fileno())
+        for _ in range(3):
+            await asyncio.sleep(0)
         for server in self._servers:
             server.close()
-        await asyncio.sleep(0)  # for connections that were just accepted
         self.reset()
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(asyncio.sleep(0), *self._tasks, return_exceptions=True)
 
     # Each of these strikes one wire, or all.
 
