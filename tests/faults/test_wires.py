@@ -14,6 +14,7 @@ from nuvec.api.group import session_of
 from nuvec.api.internal import injector_of, start_closing
 from nuvec.config.options import Options
 from nuvec.net import mending, service, sockets
+from nuvec.net.dialler import WireRoute
 from nuvec.net.mending import GRACE_SECONDS
 from tests.support.clusters import NATIVE_TCP, running
 from tests.support.cuts import Detour
@@ -45,6 +46,35 @@ async def test_a_link_of_one_wire_resumes_after_each_reset(start, engines, encry
                 await traffic.goes_on()
         for process in job:
             assert 1 <= process.output.count("It has been dialled again") <= 4
+
+
+def _resume_slowly():
+    resume = WireRoute.resume
+
+    async def slowly(route, on_connect):
+        on_connect()
+        await asyncio.sleep(2 * TIMEOUT)
+        return await resume(route, on_connect)
+
+    WireRoute.resume = slowly
+
+
+async def _gather_much():
+    await nuvec.all_gather(np.zeros(2 * MIB, np.uint8))
+
+
+async def test_the_time_that_a_wire_takes_to_resume_is_neither_silence_nor_a_stall(start):
+    job = await start(PAIRS[2], formed=False, timeout=TIMEOUT)
+    async with Detour(job.hosts, 0) as detour:
+        await _join_through(detour, job)
+        await job.run(_resume_slowly)
+        detour.slow(1e6)
+        job.start(_gather_much)
+        await asyncio.sleep(TIMEOUT / 2)  # A heartbeat has counted bytes that are still to come.
+        detour.reset()
+        detour.mend()
+        await job.replies()
+        await assert_works(job)
 
 
 @pytest.mark.parametrize(("engine", "sleeper"), [("native", 0), ("stream", 1)])

@@ -119,10 +119,13 @@ static void check_stall(nv_engine *engine, nv_channel *channel, double elapsed) 
                 (transport->probe && !nv_heartbeat_reaches(&engine->heartbeat, channel->link));
     if (!owed || transport->received != channel->stalled_at) {
         channel->stalled_at = transport->received;
-        channel->stalled_for = 0;
-    } else if ((channel->stalled_for += elapsed) > engine->heartbeat.timeout) {
-        nv_channel_fail(engine, channel, NV_LOST_STALLED, transport->probe ? transport->error : "");
+        channel->stalled_for = channel->stall_limit = 0;
+        return;
     }
+    double patience = nv_heartbeat_patience(&engine->heartbeat, channel->link);
+    channel->stall_limit = NV_MAX(channel->stall_limit, patience);
+    if ((channel->stalled_for += elapsed) > channel->stall_limit)
+        nv_channel_fail(engine, channel, NV_LOST_STALLED, transport->probe ? transport->error : "");
 }
 
 /* Returns whether some peer has no way to wake this thread. */

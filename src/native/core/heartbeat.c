@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum { MAX_DETAIL = 200, MAX_BACKLOG = 16 << 20 };
-static const double QUIET_SECONDS = 0.7;
+static const double QUIET_SECONDS = 0.7, TIME_TO_RESUME = 5;
 
 typedef struct {
     uint8_t *bytes;
@@ -121,9 +121,14 @@ static void lose(nv_heartbeat *self, int peer, nv_reason reason, const char *det
     if (!state->sent_bye) report(self, peer, reason, detail);
 }
 
+double nv_heartbeat_patience(const nv_heartbeat *self, int peer) {
+    return self->timeout + (self->peers[peer].is_awaited ? TIME_TO_RESUME : 0);
+}
+
 static bool is_silent(const nv_heartbeat *self, int peer) {
+    double patience = nv_heartbeat_patience(self, peer);
     for (int i = 0; i < self->count; i++)
-        if (self->connections[i]->peer == peer && self->connections[i]->silence <= self->timeout)
+        if (self->connections[i]->peer == peer && self->connections[i]->silence <= patience)
             return false;
     return true;
 }

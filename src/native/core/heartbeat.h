@@ -20,12 +20,12 @@ typedef struct {
     atomic_bool cabled;       /* it has cables, which bring no control connection with them */
     atomic_bool muted;
     atomic_bool has_said_bye;
+    atomic_bool is_awaited; /* it has hung up, and its grace lasts; the link's mender ends that */
     atomic_bool gone; /* it is lost, and has ended a connection, so nothing is to be waited for */
 
     /* The heartbeat's lock owns the rest. */
     bool lost, sent_bye;
     bool has_hung_up; /* and has not been heard from since its grace ran out */
-    bool is_awaited;  /* that grace lasts; the link's mender ends it */
     int hang_up;      /* the errno, or 0 for an end of file */
 } nv_peer;
 
@@ -60,6 +60,8 @@ void nv_heartbeat_stop(nv_heartbeat *self);
 void nv_heartbeat_clear(nv_heartbeat *self);
 
 void nv_heartbeat_report(nv_heartbeat *self, int suspect, nv_reason reason, const char *detail);
+/* The timeout, and more while a wire may be resuming. It needs no lock. */
+double nv_heartbeat_patience(const nv_heartbeat *self, int peer);
 /* Ends the grace of a peer that has hung up. */
 void nv_heartbeat_stop_awaiting(nv_heartbeat *self, int peer);
 /* Whether a wire's control connection has ended. */

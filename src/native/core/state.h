@@ -55,6 +55,7 @@ typedef struct {
     uint64_t bytes_received, unexpected_bytes;
     uint64_t stalled_at; /* the transport's `received` when it last moved */
     double stalled_for;
+    double stall_limit; /* the most patience that the heartbeat has had since then */
     int armed_at; /* its place among the watched descriptors while its transport is armed, or 0 */
     bool was_cut_short; /* its last turn to read was, so it may hold input that poll() misses */
 

@@ -25,6 +25,7 @@ import msgspec
 from nuvec.net import service, sockets
 from nuvec.net.names import host_of
 from nuvec.net.stream import PlainStream, Stream, has_unacknowledged
+from nuvec.wire.heartbeat import TIME_TO_RESUME
 from nuvec.wire.status import WireStatus
 
 GRACE_SECONDS = 0.5  # which leaves time to name a rank within a second of its process's end
@@ -32,7 +33,6 @@ _TURN_SECONDS = 0.02
 _WARN_AFTER = 0.5  # by then it is known whether the wire went, or the peer
 _SAME_OUTAGE = 3.0  # a wire that is lost again this soon is not logged again
 _EAGER_SECONDS, _LATE_PAUSE = 2.0, 1.0  # how long it dials at short intervals, and how often after
-_TIME_TO_RESUME = 5.0  # for a peer that has hung up, and has since shown that it lives
 
 logger = logging.getLogger("nuvec")
 
@@ -74,6 +74,8 @@ class Carrier(Protocol):
 
 class Route(Protocol):
     """How this rank reaches one of the peer's addresses."""
+
+    number: int  # its place among those
 
     @property
     def was_refused(self) -> bool:
@@ -147,7 +149,7 @@ class Mender:
         wire = self._accepted(number)
         if not (wire and instance == self.instance and self._may_resume(wire)):
             return False
-        wire.admitted_until = time.monotonic() + _TIME_TO_RESUME
+        wire.admitted_until = time.monotonic() + TIME_TO_RESUME
         return True
 
     def accept(self, number: int, connections: Connections) -> None:
@@ -211,7 +213,7 @@ class Mender:
         now, self._grace = time.monotonic(), None
         if left > 0:
             shows_life = any(wire.is_answered or now < wire.admitted_until for wire in self.wires)
-            left -= _TURN_SECONDS * (GRACE_SECONDS / _TIME_TO_RESUME if shows_life else 1)
+            left -= _TURN_SECONDS * (GRACE_SECONDS / TIME_TO_RESUME if shows_life else 1)
             self._grace = service.loop().call_later(_TURN_SECONDS, self._count_grace, left, down)
         elif self._down() - down:  # The news of that one is on its way.
             self.review()

@@ -2,7 +2,7 @@
 
 It sends heartbeats, passes reports and alarms on, and reports a peer as lost:
 
-1. when none of its connections has carried anything for the timeout;
+1. when none of its connections has carried anything for its `patience`;
 2. when it has hung up, has not resumed that wire within its grace, and no other connection shows
    that its process lives. The link's mender ends the grace, or another rank's report does;
 3. at once, when a connection ends that nobody dials again, or when one carries nonsense.
@@ -18,7 +18,7 @@ from nuvec.wire import control
 from nuvec.wire.control import Kind, Reason
 from nuvec.wire.frames import ProtocolError
 
-# It is counted in ticks, and leaves time to name a rank within a second of its process's end.
+TIME_TO_RESUME = 5.0  # for a peer that has hung up, and has since shown that it lives
 _QUIET_SECONDS = 0.7  # after this, only its kernel can show that a connection's peer lives
 
 
@@ -101,10 +101,15 @@ class Heartbeat:
                 connection.silence += elapsed
                 if not (connection.outbox or connection.ended):
                     connection.outbox += control.pack(Kind.HEARTBEAT, self._rank, peer, sent(peer))
-            if min(each.silence for each in state.connections) > self._timeout:
+            if min(each.silence for each in state.connections) > self.patience(peer):
                 self.lose(peer, Reason.SILENT)
             if not state.is_awaited:
                 self.stop_awaiting(peer)
+
+    def patience(self, peer: int) -> float:
+        """The timeout, and more while a wire may be resuming, which takes many round trips."""
+        is_awaited = peer in self.peers and self.peers[peer].is_awaited
+        return self._timeout + TIME_TO_RESUME * is_awaited
 
     def end(self, connection: Connection, reason: Reason, detail: str, *, by_peer: bool) -> None:
         """`by_peer` for an end of file or a reset, and not for an error of this machine's."""

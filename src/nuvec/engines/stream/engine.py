@@ -306,8 +306,8 @@ class StreamEngine(Executor):
             with self.lock:
                 self._heartbeat.tick(elapsed, lambda peer: self.traffic(peer)[0])
                 for link in self._attached:
-                    claimed = self._heartbeat.claimed.get(link.channel.link, 0)
-                    peer = self._heartbeat.peers.get(link.channel.link)
+                    rank, heartbeat = link.channel.link, self._heartbeat
+                    peer, claimed = heartbeat.peers.get(rank), heartbeat.claimed.get(rank, 0)
                     link.tick(elapsed, bool(peer and peer.has_said_bye))
-                    link.check_stall(claimed, elapsed, self.settings.timeout)
+                    link.check_stall(claimed, elapsed, heartbeat.patience(rank))
             self._control.wake()

@@ -55,6 +55,7 @@ class DataLink:
         self._is_writing = False  # the writer task is working on a batch
         self._lenders: set[StreamOperation] = set()  # whose buffers the stream may still need
         self._stalled_at, self._stalled_for = -1, 0.0
+        self._stall_limit = 0.0  # the most patience that there has been since then
         self._reader = Signal()
 
     @property
@@ -143,14 +144,15 @@ class DataLink:
         if has_said_bye and self.stream.is_quiet and not self.channel.received_end:
             self._lose(Reason.CLOSED)
 
-    def check_stall(self, claimed: int, elapsed: float, timeout: float) -> None:
-        """Lose the link if bytes that the peer claims to have sent do not come for `timeout`."""
+    def check_stall(self, claimed: int, elapsed: float, patience: float) -> None:
+        """Lose the link if bytes that the peer claims to have sent do not come in time."""
         received = self.stream.received
         if received >= claimed or received != self._stalled_at:
-            self._stalled_at, self._stalled_for = received, 0.0
+            self._stalled_at, self._stalled_for, self._stall_limit = received, 0.0, 0.0
         else:
             self._stalled_for += elapsed
-            if self._stalled_for > timeout:
+            self._stall_limit = max(self._stall_limit, patience)
+            if self._stalled_for > self._stall_limit:
                 self._lose(Reason.STALLED)
 
     async def read_task(self) -> None:
