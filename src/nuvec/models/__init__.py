@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import nuvec
 from nuvec.api import backends
-from nuvec.api.entry import init_backend
 from nuvec.api.group import Group
 from nuvec.api.internal import wait
 from nuvec.files import bar
@@ -45,7 +45,7 @@ def load(
     others. Another call resumes.
     """
     if group is None and not (backends.request_view.get() or backends.cache().chosen):
-        wait(init_backend())
+        wait(nuvec.init_backend())
     ranks = backends.resolve(group)
     introductions = wait(introduce(ranks, 0))
     has_bar = progress is None and sys.stderr is not None and sys.stderr.isatty()
