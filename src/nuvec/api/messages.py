@@ -9,7 +9,7 @@ from nuvec.api import arguments, objects, results
 from nuvec.api.collectives import described, kind_like
 from nuvec.api.scope import Scope
 from nuvec.api.staging import staged
-from nuvec.arrays import Kind
+from nuvec.arrays import NUMPY, Kind
 from nuvec.arrays.devices import OnDevice
 from nuvec.arrays.dtypes import DType
 from nuvec.protocol.calls.matching import ANYTHING
@@ -91,7 +91,7 @@ def recv_any(scope: Scope, like: object, tag: object, timeout: object) -> Waitab
 
     def make_receive(peer: int) -> Reception:
         plan = scope.plans.for_receive("recv_any", peer, None)
-        return Reception(plan, peer, ANYTHING, partial(_anything, scope, peer, kind))
+        return _reception_for(kind)(plan, peer, ANYTHING, partial(_anything, scope, peer, kind))
 
     def enqueue(receive: Reception) -> Waitable[Any]:
         return scope.enqueue(receive, tag, timeout)
@@ -128,7 +128,13 @@ def _receive_array(
     scope: Scope, src: object, expected: str | None, kind: Kind, tag: object, timeout: object
 ) -> Waitable[Any]:
     peer = arguments.rank(scope, "src", src)
-    return _receive(scope, "recv", expected, partial(_array, scope, peer, kind), peer, tag, timeout)
+    read, reception = partial(_array, scope, peer, kind), _reception_for(kind)
+    return _receive(scope, "recv", expected, read, peer, tag, timeout, reception)
+
+
+def _reception_for(kind: Kind) -> type[Reception]:
+    """Only NumPy has every dtype that may come."""
+    return Reception if kind is NUMPY else RefusingReception
 
 
 def _receive(

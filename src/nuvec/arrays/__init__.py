@@ -1,6 +1,6 @@
 """Arrays of NumPy, PyTorch, MLX, CuPy and JAX in; plain NumPy arrays out, and back again.
 
-Whoever holds an array has imported its library already. So only `kind_named` imports one,
+Whoever holds an array has imported its library already. So only `as_kind_named` imports one,
 for an array that a peer has sent.
 
 An *alias* is a NumPy array over the memory of another array, from whichever library.
@@ -41,11 +41,11 @@ __all__ = [
     "Input",
     "Kind",
     "alias_of",
+    "as_kind_named",
     "device_of",
     "dtype_of",
     "is_array",
     "is_on_device",
-    "kind_named",
     "like",
     "take",
     "take_out",
@@ -115,13 +115,16 @@ def alias_of(x: Any) -> NDArray | None:
     return torch_tensors.alias_of(x) if library is torch_tensors else None
 
 
-def kind_named(name: str) -> Kind:
-    """The kind with that name, imported. Raises `ImportError`, or `ValueError` if there is none."""
+def as_kind_named(name: str, array: NDArray) -> Any:
+    """It stays NumPy's if that library is missing here, or lacks the dtype."""
     if name not in _LIBRARIES:
         raise ValueError(f"unknown array library {name[:80]!r}")
     module, kind = _LIBRARIES[name]
-    importlib.import_module(module)
-    return kind
+    try:
+        importlib.import_module(module)
+        return kind.wrap(array)
+    except (ImportError, TypeError):
+        return array
 
 
 def dtype_of(spec: object) -> DType:

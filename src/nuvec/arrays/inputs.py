@@ -11,6 +11,11 @@ import numpy as np
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.config import thresholds
+from nuvec.errors import MismatchError
+
+
+class NoSuchDTypeError(MismatchError, TypeError):
+    """A peer has sent a dtype that the library named by `like=` cannot hold."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nuvec.arrays.dtypes import DType, NDArray
-from nuvec.arrays.inputs import Input, Kind, native, packed
+from nuvec.arrays.inputs import Input, Kind, NoSuchDTypeError, native, packed
 
 
 def take(array: Any) -> Input:
@@ -46,7 +46,7 @@ def _kind_on(device: Any) -> Kind:
 def _wrap(device: Any, result: NDArray) -> Any:
     jax = sys.modules["jax"]
     if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
-        raise TypeError(
+        raise NoSuchDTypeError(
             f"JAX would cut the {result.dtype} that came to 32 bits. Set jax_enable_x64, or pass a "
             "NumPy array to receive it."
         )

@@ -16,7 +16,7 @@ import numpy as np
 
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray
-from nuvec.arrays.inputs import Input, Kind, from_numpy, packed
+from nuvec.arrays.inputs import Input, Kind, NoSuchDTypeError, from_numpy, packed
 
 
 def take(array: Any) -> Input:
@@ -89,7 +89,7 @@ def _wrap(result: NDArray) -> Any:
     name = dtypes.name_of(result.dtype)
     mlx_dtype = getattr(mx, "bool_" if name == "bool" else name, None)
     if mlx_dtype is None:
-        raise TypeError(f"MLX has no {name}; pass a NumPy array to receive it")
+        raise NoSuchDTypeError(f"MLX has no {name}; pass a NumPy array to receive it")
     # A copy. On Metal, mx.asarray would adopt the buffer, and free it in a stream's callback that
     # takes the GIL. That deadlocks with any call of MLX's that holds the GIL while it waits.
     return mx.array(result, mlx_dtype)  # Without a dtype, float64 would become float32.

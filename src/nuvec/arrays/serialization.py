@@ -92,11 +92,7 @@ def decode(data: Any) -> Any:
         start = _aligned(end)
         if (end := start + size) > len(memory):
             raise ProtocolError(f"too few bytes for {description}")
-        array = np.ndarray(shape, dtype, data, start)
-        try:
-            return arrays.kind_named(library).wrap(array)
-        except (ImportError, TypeError):  # The library is missing here, or lacks the dtype.
-            return array
+        return arrays.as_kind_named(library, np.ndarray(shape, dtype, data, start))
 
     obj = decode_body(memory[_HEAD.size : end], next_array)
     if end != len(memory):

@@ -9,7 +9,7 @@ import numpy as np
 
 from nuvec.arrays import dtypes
 from nuvec.arrays.dtypes import DType, NDArray
-from nuvec.arrays.inputs import Input, Kind, from_numpy, is_numpys_own, packed
+from nuvec.arrays.inputs import Input, Kind, NoSuchDTypeError, from_numpy, is_numpys_own, packed
 from nuvec.config import thresholds
 
 
@@ -132,7 +132,7 @@ def _wrap(result: NDArray) -> Any:
 def torch_dtype(dtype: DType) -> Any:
     torch, name = sys.modules["torch"], dtypes.name_of(dtype)
     if not hasattr(torch, name):
-        raise TypeError(f"PyTorch has no {name}; pass a NumPy array to receive it")
+        raise NoSuchDTypeError(f"PyTorch has no {name}; pass a NumPy array to receive it")
     return getattr(torch, name)
 
 

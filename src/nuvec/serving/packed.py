@@ -29,6 +29,6 @@ async def unpack(packed: Packed, view: Group) -> Any:
         if packed.arrays:
             copies.append(await view.broadcast(packed.arrays[index]))
         else:
-            copies.append(arrays.kind_named(library).wrap(await view.broadcast(None)))
+            copies.append(arrays.as_kind_named(library, await view.broadcast(None)))
     remaining = iter(copies)
     return serialization.decode_body(packed.data, (lambda _: next(remaining)) if copies else None)

@@ -3,13 +3,16 @@
 import asyncio
 import subprocess
 import sys
+from functools import partial
 
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 
 import nuvec
+from nuvec import arrays
 from nuvec.sharded import AllToShardedLinear, ShardedToAllLinear, shard
 from tests.support.clusters import JACCL_MESH, NATIVE, STREAM, running
 from tests.support.services import serving
@@ -87,6 +90,17 @@ async def test_each_rank_may_use_another_library():
     async with running(NATIVE, 3) as ranks:
         totals = await ranks.each(lambda group: group.all_sum(inputs[group.rank]))
     assert [(type(t), t.dtype, t.item()) for t in totals] == [(type(x), x.dtype, 7) for x in inputs]
+
+
+@KINDS
+async def test_a_message_that_the_library_cannot_hold_is_left_for_the_next_receive(make):
+    x, like = np.arange(3, dtype=ml_dtypes.float8_e3m4), make([0])
+    async with running(NATIVE, 2) as (sender, receiver):
+        await sender.send(x, 1)
+        for receive in partial(receiver.recv_array, 0), receiver.recv_any:
+            with pytest.raises(nuvec.MismatchError, match="pass a NumPy array"):
+                await receive(like=like, timeout=30)
+        assert_equal(await receiver.recv_array(0, timeout=30), x)
 
 
 @DTYPES
@@ -181,6 +195,16 @@ async def test_a_handler_gets_the_same_kind_on_every_rank(make):
 
     async with serving(NATIVE, 3, handler) as served:
         assert_equal(await served.call(make([1, 2], "bfloat16")), make([3, 6], "bfloat16"))
+
+
+async def test_a_worker_that_lacks_the_library_gets_a_requests_array_as_numpy(monkeypatch):
+    monkeypatch.setitem(arrays._LIBRARIES, "mlx", ("not_installed", None))
+
+    async def handler(group, x):
+        return await group.all_gather_object([type(x).__name__, x.tolist()])
+
+    async with serving(NATIVE, 2, handler) as served:
+        assert await served.call(mlx_array([1])) == [["array", [1]], ["ndarray", [1]]]
 
 
 @pytest.mark.parametrize(

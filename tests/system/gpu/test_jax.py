@@ -66,3 +66,4 @@ async def test_what_cannot_come_back_as_it_went_is_refused():
         await group.send(np.ones(2), 0)
         with pytest.raises(TypeError, match="float64 that came to 32 bits"):
             await group.recv_array(0, like=x)
+        assert (await group.recv_array(0, timeout=30)).tolist() == [1, 1]
