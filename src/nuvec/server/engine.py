@@ -39,10 +39,8 @@ class Memory:
     can_trim: bool  # whether a cache of any length can be cut back to an earlier token
 
     @classmethod
-    def of(cls, model: Any, group: Group, limit: int | None) -> "Memory":
-        """A collective. It runs the model, so one that cannot run fails before any request."""
-        cache = make_prompt_cache(model)
-        mx.eval(model(mx.array([[0]]), cache=cache), [entry.state for entry in cache])
+    def of(cls, model: Any, cache: batches.Cache, group: Group, limit: int | None) -> "Memory":
+        """A collective. `cache` has read one token."""
         tokens, share = model.placement.cache_tokens, model.placement.shares[group.rank]
         part = sum(entry.nbytes for entry in cache) / max(share.memory - share.bytes, 1)
         has_window = any(hasattr(entry, "max_size") for entry in cache)

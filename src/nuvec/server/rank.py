@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 import uvicorn
+from mlx_lm.models.cache import make_prompt_cache
 
 import nuvec
 import nuvec.models
@@ -29,7 +30,10 @@ from nuvec.server.sampling import Order, Sampler
 from nuvec.serving import BatchService, Sequence
 
 DRAIN_SECONDS = 30
-_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_CONTEXT_NAMES = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+    *("max_context_length", "model_max_length"),
+)
 
 
 @dataclass(frozen=True)
@@ -126,9 +130,13 @@ class Rank:
             dtype=mx.float32 if settings.float32 else None,
             cache=self._cache,
         )
-        memory = self._memory = Memory.of(model, group, settings.cache_tokens)
+        # A model that cannot run fails here, and config.json need not give its vocabulary's size.
+        logits = model(mx.array([[0]]), cache=(cache := make_prompt_cache(model)))
+        mx.eval(logits, [entry.state for entry in cache])
+        memory = self._memory = Memory.of(model, cache, group, settings.cache_tokens)
         if group.rank == 0:
-            self._prompter = self._prompter or _make_prompter(model.config, tokenizer)
+            words = logits.shape[-1]
+            self._prompter = self._prompter or _make_prompter(model.config, tokenizer, words)
             _say(str(model.placement))
         return Engine(model, group, memory, self._make_sampler).step
 
@@ -167,10 +175,9 @@ def _on_signal(stop: Callable[[], Awaitable[None]]) -> Iterator[None]:
         stopping.cancel()
 
 
-def _make_prompter(config: dict[str, Any], tokenizer: Any) -> Prompter:
+def _make_prompter(config: dict[str, Any], tokenizer: Any, vocabulary: int) -> Prompter:
     config = config | config.get("text_config", {})
-    context = next((config[name] for name in _CONTEXT_NAMES if config.get(name)), 32768)
-    vocabulary = config.get("vocab_size", len(tokenizer))
+    context = next((int(config[name]) for name in _CONTEXT_NAMES if config.get(name)), 32768)
     return Prompter(tokenizer, Grammars(tokenizer, vocabulary), context, vocabulary)
 
 

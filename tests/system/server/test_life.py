@@ -1,13 +1,16 @@
 """Starting, losing a worker, and stopping."""
 
 import asyncio
+import ctypes.util
 import json
 import os
 import shutil
 import signal
 import socket
 
+import openai
 import pytest
+from mlx_lm.models import phi
 
 from tests.support.command import run_nuvec
 from tests.system.server import tiny
@@ -75,7 +78,9 @@ async def test_streams_outlive_a_killed_worker_and_then_a_stop(tmp_path, ranks, 
             os.kill(server.pid(ranks - 1), 0)
 
 
-async def test_smollm_answers_a_chat(tmp_path):
+async def test_smollm_answers_a_chat(tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", ctypes.util.find_library("openblas") or "")  # as the docs say
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     with Server(tmp_path, tiny.SMOLLM, "-n", 2, "--float32") as server:
         async with server.connected():
             messages = [{"role": "system", "content": "Be brief."}]
@@ -85,6 +90,22 @@ async def test_smollm_answers_a_chat(tmp_path):
         "The capital of France is Paris.",
         "stop",
     )
+
+
+async def test_a_config_may_leave_the_vocabularys_size_to_its_architecture(model, tmp_path):
+    """Phi's is larger than this tokenizer's, and a schema's mask must be as wide as the logits."""
+    folder = shutil.copytree(model, tmp_path / "model")
+    config = {"model_type": "phi", "hidden_size": 16, "intermediate_size": 16}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "partial_rotary_factor": 0.5}
+    config |= {"num_key_value_heads": 1, "max_position_embeddings": 1e3}
+    (folder / "config.json").write_text(json.dumps(config))
+    phi.Model(phi.ModelArgs.from_dict(config)).save_weights(str(folder / "model.safetensors"))
+    with Server(tmp_path, folder, "-n", 1) as server:
+        async with server.connected():
+            answer = await server.chat("Hi", reasoning_effort="none", **fitting({"const": 7}))
+            assert answer.choices[0].message.content == "7"
+            with pytest.raises(openai.BadRequestError, match="length of 1000,"):
+                await server.complete("Hi", 1000)
 
 
 def test_a_bad_model_ends_every_rank_with_the_cause_as_plain_text(model, tmp_path):
