@@ -24,6 +24,7 @@ def quickly(monkeypatch):
     """MLX's own products on a CPU take 30 times as long."""
     if library := ctypes.util.find_library("openblas"):
         monkeypatch.setenv("LD_PRELOAD", library)
+        monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # More would spin on other ranks' cores.
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +45,11 @@ def _generate(_, folder, cache, prompt, count, stepped):
     import mlx_lm
     from mlx_lm.generate import generate_step
     from mlx_lm.models.cache import make_prompt_cache
+
+    from nuvec.models import machines, texts
+
+    # The shares are given and the tokens are numbers, so 56 loads can do without these.
+    machines._speed, texts.load_tokenizer = lambda *_: 1.0, lambda *_: None
 
     def alone():
         model, tokenizer = mlx_lm.load(folder)
