@@ -40,6 +40,8 @@ COLLECTIVES = {
     "all_gather_list": (lambda g, x, y: g.all_gather_list(x), [1] * 8),
     "broadcast_object": (lambda g, x, y: g.broadcast_object([x]), [1] * 4),
     "all_gather_object": (lambda g, x, y: g.all_gather_object(x), [1] * 8),
+    "gather_object": (lambda g, x, y: g.gather_object(x, 1), [1] * 8),
+    "scatter_object": (lambda g, x, y: g.scatter_object([x, y]), [1] * 8),
     "barrier": (lambda g, x, y: g.barrier(), [None]),
     "send": (lambda g, x, y: g.recv_array(0) if g.rank else g.send(x, 1), [1] * 4),
     "send_object": (lambda g, x, y: g.recv_object(0) if g.rank else g.send_object(x, 1), [1] * 4),
