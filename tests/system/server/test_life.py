@@ -97,7 +97,7 @@ async def test_a_config_may_leave_the_vocabularys_size_to_its_architecture(model
     folder = shutil.copytree(model, tmp_path / "model")
     config = {"model_type": "phi", "hidden_size": 16, "intermediate_size": 16}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "partial_rotary_factor": 0.5}
-    config |= {"num_key_value_heads": 1, "max_position_embeddings": 1e3}
+    config |= {"num_key_value_heads": 1, "max_position_embeddings": 1000}
     (folder / "config.json").write_text(json.dumps(config))
     phi.Model(phi.ModelArgs.from_dict(config)).save_weights(str(folder / "model.safetensors"))
     with Server(tmp_path, folder, "-n", 1) as server:
