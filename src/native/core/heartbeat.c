@@ -170,7 +170,8 @@ static void end(nv_heartbeat *self, nv_connection *connection, int error) {
     if (!state->sent_bye) nv_emit(self->events, NV_EVENT_WIRES, connection->peer, 0, NULL, 0);
     if (state->is_awaited) return;
     if (error && error != ECONNRESET && error != EPIPE) return; /* that was not the peer's doing */
-    state->has_hung_up = state->is_awaited = true;
+    state->is_awaited = true;
+    state->has_hung_up = true;
     state->hang_up = error;
 }
 
@@ -343,7 +344,8 @@ int nv_heartbeat_add(nv_heartbeat *self, int peer, int wire, nv_socket socket, d
         if (!connection->ended) {
             nv_prepare_socket(socket.descriptor);
             connection->silence = 0;
-            self->peers[peer].has_hung_up = self->peers[peer].is_awaited = false;
+            self->peers[peer].is_awaited = false;
+            self->peers[peer].has_hung_up = false;
         }
         self->interval = NV_MIN(self->interval, interval);
         nv_wake(self->waker.write_end, 0);
