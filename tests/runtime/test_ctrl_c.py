@@ -183,6 +183,19 @@ async def test_ctrl_c_at_any_line_of_an_async_method_gives_no_warning():
     assert line > 20
 
 
+async def test_ctrl_c_just_before_a_call_sleeps_is_raised_in_its_task():
+    @ctrl_c.protected_async
+    async def call():
+        await asyncio.sleep(0)
+
+    with handled_by(signal.default_int_handler):
+        for line in itertools.count(1):
+            with nuvec.Group.single().tagged("a"):  # It keeps the guard in place.
+                if not await is_interrupted(line, call):
+                    break
+    assert line > 40
+
+
 @pytest.mark.parametrize("handler", [signal.default_int_handler, own_handler])
 def test_ctrl_c_is_not_lost_in_the_finalizer_of_a_dropped_call(handler, monkeypatch):
     group = nuvec.Group.single()

@@ -308,6 +308,8 @@ def in_protected_steps(steps: Any) -> Generator[Any, Any, Any]:
     try:
         while True:
             undo, value = _step(move, value)
+            if state.pending:  # It came as the step returned.
+                _leave(keeps_guard=True)
             if undo is not None:
                 return value
             try:
