@@ -138,7 +138,8 @@ class Array:
         return array
 
     def reshape(self, shape):
-        return Array(self.gpu, self.memory.reshape(shape, copy=False))
+        assert self.memory.flags.c_contiguous, "this would be a copy"
+        return Array(self.gpu, self.memory.reshape(shape))
 
     def __getitem__(self, index):
         return Array(self.gpu, self.memory[index])
