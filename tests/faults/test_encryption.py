@@ -96,7 +96,7 @@ def _cut(data):
     ids=["stream-flipped", "flipped", "truncated", "replayed", "silently-dropped"],
 )
 async def test_an_array_that_is_tampered_with_fails_both_ranks(start, engine, damage):
-    timeout = TIMEOUT if damage is _drop else 20  # Only that one has to be waited for.
+    timeout = TIMEOUT if damage in (_drop, _cut) else 20  # A cut wire is dialled until then.
     async with _watched(start, [engine] * 2, encrypt=True, timeout=timeout) as (job, proxy):
         proxy.tamper = lambda data: data if len(data) < 2000 else damage(data)  # no heartbeat
         job.start(pass_the_secret)
