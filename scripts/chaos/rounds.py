@@ -167,7 +167,7 @@ def _judge(
                 break
         if round_.detour or rank != round_.rank:
             slowest = max(slowest, report.ended_at - struck_at)
-    tally.add_fault(round_.kind, slowest, here)
+    tally.add_fault(round_.kind, slowest, here, may_resume=bool(round_.wire_faults))
     return lasted
 
 

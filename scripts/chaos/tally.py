@@ -6,6 +6,8 @@ import sys
 import time
 from collections import Counter, defaultdict
 
+from nuvec.wire.heartbeat import TIME_TO_RESUME
+
 _PROBLEMS = ("hang", "wrong result", "wrong blame", "false alarm", "late", "crash")
 _SLOW = ("leave", "stop", "drop")
 _SLACK = 3.0  # seconds past its bound that a loaded machine may take before an error is late
@@ -28,10 +30,10 @@ class Tally:
     def faults(self) -> int:
         return sum(map(len, self._seconds.values()))
 
-    def add_fault(self, kind: str, seconds: float, where: str) -> None:
+    def add_fault(self, kind: str, seconds: float, where: str, may_resume: bool = False) -> None:
         """`seconds` is from the fault until the last rank had its error."""
         self._seconds[kind].append(seconds)
-        if seconds > self._bounds[kind] + _SLACK:
+        if seconds > self._bounds[kind] + (TIME_TO_RESUME if may_resume else _SLACK):
             self.add_problem("late", f"{where}: after {seconds:.1f} s")
         if self.faults % 100 == 0:
             print(f"{self.faults} faults", file=sys.stderr, flush=True)
