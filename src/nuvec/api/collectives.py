@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Hashable
 from functools import lru_cache, partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from nuvec.arrays import NUMPY, Input, Kind
 from nuvec.arrays.devices import OnDevice
 from nuvec.arrays.dtypes import DType, NDArray
 from nuvec.arrays.inputs import native
+from nuvec.arrays.torch_tensors import TORCH, lend_for_writing
 from nuvec.engines.base import Operation
 from nuvec.plans.moves import SIZED
 from nuvec.protocol.calls.requests import ALL
@@ -103,6 +104,8 @@ def prepare_same_shaped(
     make_result = then = None
     if type(out) is _ndarray and out.flags.carray and _fits(out, source, plan):
         target = out
+    elif out is x and kind is TORCH and plan.in_place and lend_for_writing(x, source):
+        target, make_result = cast("NDArray", source), partial(_itself, out)
     else:
         target = array = arrays.take_out(out, plan.dtype, plan.shape)
         make_result = partial(_itself, out)

@@ -56,6 +56,15 @@ def writable_alias(tensor: Any) -> NDArray:
     return _alias(tensor, dtype, shape)
 
 
+def lend_for_writing(tensor: Any, source: object) -> bool:
+    """Whether what `take` gave is the tensor's own memory. If so, it may now be written."""
+    memory = getattr(source, "base", None)
+    if type(memory) is not _Memory or ctypes.addressof(memory) != tensor.data_ptr():
+        return False
+    mark_written(tensor)
+    return True
+
+
 def check_writable(tensor: Any) -> None:
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(
