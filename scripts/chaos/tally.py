@@ -48,6 +48,8 @@ class Tally:
 
     async def watch_relays(self) -> None:
         """They run on this loop, so whenever it is held up, their wires really are silent."""
+        while not (self.faults or self.wire_faults):  # The first fork waits for imports.
+            await asyncio.sleep(0.01)
         while True:
             before = time.monotonic()
             await asyncio.sleep(0.01)
