@@ -16,6 +16,7 @@ from nuvec.config.options import Options
 from nuvec.net import mending, service, sockets
 from nuvec.net.dialler import WireRoute
 from nuvec.net.mending import GRACE_SECONDS
+from nuvec.observe.surveys import Surveys
 from tests.support.clusters import NATIVE_TCP, running
 from tests.support.cuts import Detour
 from tests.support.forming import until
@@ -75,6 +76,32 @@ async def test_the_time_that_a_wire_takes_to_resume_is_neither_silence_nor_a_sta
         detour.mend()
         await job.replies()
         await assert_works(job)
+
+
+def _note_alarms():
+    on_notice, Surveys.heard = Surveys.on_notice, []
+
+    def note(self, sender, notice, now):
+        Surveys.heard.append(type(notice).__name__)
+        on_notice(self, sender, notice, now)
+
+    Surveys.on_notice = note
+
+
+async def _ask_and_hear():
+    await nuvec.default_group().status()
+    await until(lambda: len(Surveys.heard) >= 2)
+    return Surveys.heard
+
+
+async def test_an_alarm_that_is_raised_while_the_only_wire_is_out_arrives_once_it_resumes(start):
+    job = await start(PAIRS[2], formed=False)
+    async with Detour(job.hosts, 0) as detour:
+        await _join_through(detour, job)
+        await job.run(_resume_slowly)
+        await job.run(_note_alarms)
+        detour.reset()
+        assert await job.run(_ask_and_hear) == [["StatusQuery", "StatusAnswer"]] * 2
 
 
 @pytest.mark.parametrize(("engine", "sleeper"), [("native", 0), ("stream", 1)])

@@ -5,38 +5,33 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_DETAIL = 200, MAX_BACKLOG = 16 << 20 };
+enum { MAX_DETAIL = 200, MAX_BACKLOG = 16 << 20, HISTORY_BYTES = 64 << 10 };
 static const double QUIET_SECONDS = 0.7, TIME_TO_RESUME = 5;
-
-typedef struct {
-    uint8_t *bytes;
-    size_t length, capacity;
-} queue;
 
 struct nv_connection {
     int peer, wire;
     nv_socket socket;
-    queue inbox, outbox;
+    nv_bytes inbox, outbox;
     double silence;
     bool ended, received_bye;
 };
 
-static bool reserve(nv_heartbeat *self, queue *in, size_t length) {
+static bool reserve(nv_heartbeat *self, nv_bytes *in, size_t length) {
     if (in->length + length <= in->capacity) return true;
     size_t capacity = 2 * (in->length + length);
     uint8_t *bytes = realloc(in->bytes, capacity);
-    if (bytes) *in = (queue){bytes, in->length, capacity};
+    if (bytes) *in = (nv_bytes){bytes, in->length, capacity};
     else nv_emit_no_memory(self->events, self->rank);
     return bytes != NULL;
 }
 
 /* The room must have been reserved. */
-static void push(queue *to, const void *bytes, size_t length) {
+static void push(nv_bytes *to, const void *bytes, size_t length) {
     if (length) memcpy(to->bytes + to->length, bytes, length);
     to->length += length;
 }
 
-static void shift(queue *from, size_t length) {
+static void shift(nv_bytes *from, size_t length) {
     from->length -= length;
     memmove(from->bytes, from->bytes + length, from->length);
 }
@@ -91,6 +86,11 @@ static nv_connection *towards(const nv_heartbeat *self, int peer) {
 
 static void flood(nv_heartbeat *self, nv_control header, const uint8_t *payload) {
     self->latest[header.origin] = header.number;
+    if (self->history.length > HISTORY_BYTES) self->history.length = 0;
+    if (reserve(self, &self->history, sizeof header + header.length)) {
+        push(&self->history, &header, sizeof header);
+        push(&self->history, payload, header.length);
+    }
     /* A silent peer is told too: if it was only suspended, it will read this first. */
     for (int i = 0; i < self->count; i++) post(self, self->connections[i], header, payload);
     if (header.kind == NV_REPORT)
@@ -220,7 +220,7 @@ static void receive(nv_heartbeat *self, nv_connection *connection) {
     nv_peer *state = &self->peers[connection->peer];
     connection->silence = 0;
     state->has_hung_up &= state->is_awaited;
-    queue *inbox = &connection->inbox;
+    nv_bytes *inbox = &connection->inbox;
     if (!reserve(self, inbox, (size_t)count)) {
         state->lost = connection->ended = true;
         return;
@@ -335,6 +335,7 @@ static nv_connection *new_connection(nv_heartbeat *self) {
 int nv_heartbeat_add(nv_heartbeat *self, int peer, int wire, nv_socket socket, double interval) {
     pthread_mutex_lock(&self->lock);
     nv_connection *connection = connection_on(self, peer, wire);
+    bool resumes = connection && !self->peers[peer].sent_bye;
     if (connection || (connection = new_connection(self))) {
         connection->peer = peer;
         connection->wire = wire;
@@ -346,6 +347,9 @@ int nv_heartbeat_add(nv_heartbeat *self, int peer, int wire, nv_socket socket, d
             connection->silence = 0;
             self->peers[peer].is_awaited = false;
             self->peers[peer].has_hung_up = false;
+            /* These may have been lost with the last connection. The peer skips what it has. */
+            if (resumes && reserve(self, &connection->outbox, self->history.length))
+                push(&connection->outbox, self->history.bytes, self->history.length);
         }
         self->interval = NV_MIN(self->interval, interval);
         nv_wake(self->waker.write_end, 0);
@@ -385,6 +389,7 @@ void nv_heartbeat_clear(nv_heartbeat *self) {
     free(self->connections);
     free(self->peers);
     free(self->latest);
+    free(self->history.bytes);
 }
 
 void nv_heartbeat_report(nv_heartbeat *self, int suspect, nv_reason reason, const char *detail) {

@@ -29,6 +29,11 @@ typedef struct {
     int hang_up;      /* the errno, or 0 for an end of file */
 } nv_peer;
 
+typedef struct {
+    uint8_t *bytes;
+    size_t length, capacity;
+} nv_bytes;
+
 typedef struct nv_connection nv_connection;
 
 typedef struct {
@@ -47,6 +52,7 @@ typedef struct {
     nv_connection **connections;
     int count;
     uint64_t *latest; /* per origin, the number of its last report or alarm */
+    nv_bytes history; /* the recent reports and alarms */
 } nv_heartbeat;
 
 /* These return 0 or an errno. nv_heartbeat_init needs nv_heartbeat_clear even if it fails. */

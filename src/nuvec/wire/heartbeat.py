@@ -20,6 +20,7 @@ from nuvec.wire.frames import ProtocolError
 
 TIME_TO_RESUME = 5.0  # for a peer that has hung up, and has since shown that it lives
 _QUIET_SECONDS = 0.7  # after this, only its kernel can show that a connection's peer lives
+_HISTORY_BYTES = 64 << 10
 
 
 @dataclass(eq=False)
@@ -61,16 +62,19 @@ class Heartbeat:
         self._rank, self._size, self._timeout = rank, size, timeout
         self._on_flood = on_flood
         self._latest: dict[int, int] = {}  # origin → number of its last report or alarm
+        self._history = bytearray()  # the recent reports and alarms
 
     def add(self, peer: int, wire: int | None = None) -> Connection:
         """A new connection, in place of the wire's last."""
-        state = self.peers.setdefault(peer, Peer())
+        state, connection = self.peers.setdefault(peer, Peer()), Connection(peer, wire)
         if last := self.on_wire(peer, wire):
             last.ended = True
             state.connections.remove(last)
+            if not state.sent_bye:  # These may have been lost with it. The peer skips what it has.
+                connection.outbox += self._history
         state.hang_up, state.is_awaited = None, False
-        state.connections.append(Connection(peer, wire))
-        return state.connections[-1]
+        state.connections.append(connection)
+        return connection
 
     def on_wire(self, peer: int, wire: int | None) -> Connection | None:
         connections = self.peers[peer].connections if peer in self.peers else ()
@@ -176,9 +180,13 @@ class Heartbeat:
 
     def _flood(self, header: control.Header, payload: bytes) -> None:
         self._latest[header.origin] = header.number
+        message = control.HEADER.pack(*header) + payload
+        if len(self._history) > _HISTORY_BYTES:
+            self._history.clear()
+        self._history += message
         # A silent peer is told too: if it was only suspended, it will read this first.
         for peer in self.peers:
-            self._post(peer, control.HEADER.pack(*header) + payload)
+            self._post(peer, message)
         self._on_flood(header, payload)
 
     def _say_bye(self, peer: int) -> None:
