@@ -36,6 +36,7 @@ def run(tmp_path, size, function, *arguments):
     with ranks(
         tmp_path, size, [sys.executable, *script(tmp_path, function, *arguments)]
     ) as started:
+        started[0].process.wait(3 * PATIENCE)  # With no OpenBLAS, two cores need minutes.
         return [rank.result() for rank in started]
 
 
