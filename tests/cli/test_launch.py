@@ -4,6 +4,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -362,6 +363,29 @@ def test_a_process_that_has_only_copied_a_ranks_variable_lives_on(family, tmp_pa
             launcher.wait()
             assert family.is_gone()
             assert stranger.communicate(b"alive")[0] == b"alive"
+
+
+WATCHING_EACH_OTHER = """
+import os
+ours, theirs = os.pipe()
+if os.fork():
+    os.wait()
+else:
+    os.close(theirs)
+    print("ready", flush=True)
+    os.read(ours, 1)
+print("went on", flush=True)
+"""
+
+
+def test_no_stray_goes_on_because_another_was_killed_first(monkeypatch, tmp_path):
+    command, variables = [sys.executable, "-c", WATCHING_EACH_OTHER], {"MARK": str(tmp_path)}
+    with subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"ready\n"
+        kill = os.kill
+        monkeypatch.setattr(os, "kill", lambda *arguments: (kill(*arguments), time.sleep(0.05)))
+        strays.kill("MARK", str(tmp_path), os.getpid())
+        assert parent.stdout.read() == b""
 
 
 def test_ps_finds_the_same_strays_where_there_is_no_proc(monkeypatch, tmp_path):

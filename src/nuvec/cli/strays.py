@@ -33,9 +33,11 @@ def kill(variable: str, start: str, launcher: int) -> None:
     killed: set[int] = set()
     # One that is dying shows no variables, but still has its children.
     while more := find(variable, start, launcher, killed) - killed:
-        for pid in more:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+        # All stop first, or a shell whose command is killed before it would run its next one.
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in more:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, number)
         killed |= more
 
 
