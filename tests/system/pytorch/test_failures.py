@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.support.forming import until
 from tests.support.keyboard import interrupted, keyboard
 from tests.support.programs import usage
 from tests.system.pytorch import ranks
@@ -344,8 +345,13 @@ def one_life(method):
     return usage()[:2], [reference() for reference in references]
 
 
+async def comes_back_to(before):
+    await until(lambda: usage()[:2] <= before)  # The kernel lists a thread a little past its join.
+
+
 async def test_destroying_a_group_and_making_another_leaks_nothing(start, tmp_path):
     job = await start(2, formed=False)
     lives = [await job.run(one_life, f"file://{tmp_path}/{life}") for life in range(6)]
-    for first, last in zip(lives[1], lives[-1], strict=True):
-        assert last == (first[0], [None] * 3)
+    for rank, process in enumerate(job):
+        assert lives[-1][rank][1] == [None] * 3
+        await process.run(comes_back_to, min(life[rank][0] for life in lives[1:]))
