@@ -174,7 +174,9 @@ async def test_finished_and_aborted_tags_leave_nothing_behind():
 
     async with running(MIXED, 2) as ranks:
         before = await blocks_after(range(1200))  # enough to fill the record of recent tags
-        assert await blocks_after(range(1200, 2700)) - before < 750
+        after = await blocks_after(range(1200, 2700))
+        if after - before >= 750:  # The count is the whole process's. Only a leak grows again.
+            assert await blocks_after(range(2700, 4200)) - after < 750
 
 
 async def test_a_block_that_ended_earlier_does_not_hide_an_abort_from_a_late_rank(tcp):

@@ -9,6 +9,7 @@
 """
 
 import contextlib
+import copy
 import math
 import secrets
 import threading
@@ -101,7 +102,7 @@ class Peers:
         show_disk_wait(self.view, self._shown)
         self.check_caller()
         if error := self.view.health().error:
-            raise error
+            raise copy.copy(error)  # The group's own would keep these frames, and their arrays.
         if is_aborted(self.view):
             wait(self.view.barrier())  # It raises the cause.
 

@@ -323,6 +323,8 @@ class Joiner:
                 logged = kind if unforeseen else logged
                 for each in filter(None, (error, error.__cause__)):
                     traceback.clear_frames(each.__traceback__)  # They may hold half a model.
+                    if not unforeseen:  # A cleared frame still holds its function's closure.
+                        each.__traceback__ = None
                 on_failure(error)
                 waited = isinstance(error, GroupTimeoutError)
             pause = _FIRST_PAUSE if waited else min(2 * pause, _LONGEST_PAUSE)

@@ -71,7 +71,8 @@ async def test_after_a_loss_the_survivors_have_let_go_of_their_weights(tmp_path,
 
         return step
 
-    monkeypatch.setattr(building, "Parts", lambda *a, real=building.Parts: watched(real(*a)))
+    begin = building.Parts.__init__
+    monkeypatch.setattr(building.Parts, "__init__", lambda self, *a: begin(watched(self), *a))
     make_service = partial(BatchService, load, resume=True)
     async with testing.serving(make_service, 3, options=nuvec.Options(min_size=2)) as service:
         np.testing.assert_allclose((await service.call())[0], unsplit(folder), atol=2e-5)
