@@ -346,7 +346,7 @@ def one_life(method):
 
 
 async def comes_back_to(before):
-    await until(lambda: usage()[:2] <= before)  # The kernel lists a thread a little past its join.
+    await until(lambda: usage()[:2] == before)  # The kernel lists a thread a little past its join.
 
 
 async def test_destroying_a_group_and_making_another_leaks_nothing(start, tmp_path):
